@@ -1,0 +1,9 @@
+# Snakemake reads this on every run, and it overrides --profile: keep retries and resources out of it.
+
+# grpoflow holds a lock that ends with its process, so a killed study needs no --unlock.
+nolock: true
+rerun-incomplete: true
+keep-going: true
+# Each job's key is in a stamp file among its inputs, so file times are all that Snakemake has to watch.
+rerun-triggers: [mtime]
+scheduler: greedy

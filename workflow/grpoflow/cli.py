@@ -1,0 +1,117 @@
+"""The `grpoflow` command. Each subcommand imports its work when called, which keeps the others quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from grpoflow.config.load import load_study
+from grpoflow.core.process import describe, set_up_process
+from grpoflow.core.store import Store
+from grpoflow.errors import UserError
+
+app = typer.Typer(
+    help="Find out whether a change to GRPO training really helps, and what it cost to find out.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Config = Annotated[Path, typer.Argument(help="The study's YAML file.")]
+ArmName = Annotated[
+    str | None, typer.Option("--arm", help="The arm whose settings to use. Default: the first.")
+]
+
+
+def _open(config: Path, arm: str | None = None) -> tuple[Store, str]:
+    study = load_study(config)
+    name = arm or next(iter(study.arms))
+    study.arm(name)
+    return Store(study), name
+
+
+@app.command()
+def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to make.")]) -> None:
+    """Make a study folder that runs as it is."""
+    from grpoflow.commands.init import init
+
+    init(directory)
+
+
+@app.command()
+def check(config: Config) -> None:
+    """Validate a study, and list its runs, judge calls and estimated dollars. Spends nothing."""
+    from grpoflow.commands.check import check
+
+    check(_open(config)[0])
+
+
+@app.command()
+def smoke(
+    config: Config,
+    arm: ArmName = None,
+    dry: Annotated[bool, typer.Option("--dry", help="Only build the trainer.")] = False,
+    paid: Annotated[
+        bool, typer.Option("--paid", help="Call the study's API judges, at its expense.")
+    ] = False,
+) -> None:
+    """Run two real steps and one evaluation in a scratch folder, and project the study's time."""
+    from grpoflow.commands.smoke import smoke
+
+    smoke(*_open(config, arm), dry=dry, paid=paid)
+
+
+@app.command()
+def data(config: Config, arm: ArmName = None) -> None:
+    """Print the prompts as read, one JSON line each, and the dropped ones on stderr."""
+    from grpoflow.commands.data import show_data
+
+    show_data(*_open(config, arm))
+
+
+@app.command()
+def score(
+    config: Config,
+    file: Annotated[Path, typer.Argument(help="Rows with prompt, completion and, optionally, truncated.")],
+    arm: ArmName = None,
+) -> None:
+    """Print each row's reward and channels as a JSON line. Rows with the same prompt are one group."""
+    from grpoflow.commands.score import score_file
+
+    score_file(*_open(config, arm), file)
+
+
+@app.command()
+def calibrate(
+    config: Config,
+    file: Annotated[Path, typer.Argument(help="Rows with prompt, completion and rating.")],
+    arm: ArmName = None,
+    evaluation: Annotated[
+        bool, typer.Option("--eval", help="Test eval.judge, not the training judge.")
+    ] = False,
+) -> None:
+    """Print how well the judge's scores follow the ratings, and how much they follow length."""
+    from grpoflow.commands.calibrate import calibrate
+
+    calibrate(*_open(config, arm), file, evaluation)
+
+
+@app.command()
+def cost(
+    config: Config, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Show what has been spent, what the cache saved and the projected total. Works while jobs run."""
+    from grpoflow.commands.cost import show_cost
+
+    show_cost(_open(config)[0], as_json)
+
+
+def main() -> None:
+    """Run a command, and end with one line if the user can put its failure right."""
+    set_up_process()
+    try:
+        app()
+    except (UserError, OSError) as error:
+        print(f"error: {describe(error)}", file=sys.stderr)
+        sys.exit(2)

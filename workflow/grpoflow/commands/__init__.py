@@ -1,0 +1,1 @@
+"""The work behind each `grpoflow` command. `cli.py` holds their arguments and help."""

@@ -1,0 +1,98 @@
+"""A YAML file as plain data, with the line of each key."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, MappingNode, Node, SequenceNode, YAMLError
+
+from grpoflow.errors import UserError, suggest
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 30
+MAX_VALUES = 100_000  # counted with aliases expanded
+
+KeyPath = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Document:
+    """A study file's content, and where each part of it stands."""
+
+    path: Path
+    data: dict[str, Any]
+    lines: dict[KeyPath, int]
+
+    def error(self, key: KeyPath, reason: str) -> UserError:
+        """An error that names this file, the line of `key` or of its nearest parent, and the key."""
+        known = (self.lines[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self.lines)
+        line = next(known, None)
+        return UserError(f"{self.path}{f':{line}' if line else ''}: {'.'.join(key)}: {reason}")
+
+    def arm_error(self, arm: str, key: KeyPath, reason: str) -> UserError:
+        """An error about one of an arm's settings, placed in its overlay if that is where it is set."""
+        own = ("arms", arm, *key)
+        return self.error(own if own in self.lines else key, reason)
+
+
+def parse_yaml(text: str | bytes) -> Any:
+    """Read YAML 1.2, in which `1e-5` is a number and `12:00:00` and `no` are text."""
+    return _yaml().load(text)
+
+
+def missing_file(path: Path) -> str:
+    """Say that `path` is not a file, and name its nearest neighbour."""
+    if not path.parent.is_dir():
+        return f"no such file (there is no folder {path.parent.absolute()})"
+    files = [entry.name for entry in path.parent.iterdir() if entry.is_file()]
+    return f"no such file in {path.parent.absolute()}" + (f"; {suggest(path.name, files)}" if files else "")
+
+
+def read_document(path: Path) -> Document:
+    """Read a study file, refusing duplicate keys and files past the limits above."""
+    if not path.is_file():
+        raise UserError(f"{path}: {missing_file(path)}")
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path}: a study file may hold at most {MAX_BYTES:,} bytes")
+    raw = path.read_bytes()
+    try:
+        root = _yaml().compose(raw)
+        if not isinstance(root, MappingNode):
+            raise UserError(f"{path}: expected settings such as `model:`, `task:` and `arms:`")
+        lines = _key_lines(path, root)
+        return Document(path, parse_yaml(raw), lines)
+    except (YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise UserError(f"{path}{f':{mark.line + 1}' if mark else ''}: not valid YAML: {cause}") from None
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = 2 * MAX_DEPTH  # spares the parser's stack; `_key_lines` holds the limit itself
+    return yaml
+
+
+def _key_lines(path: Path, root: Node) -> dict[KeyPath, int]:
+    lines: dict[KeyPath, int] = {}
+    pending: list[tuple[KeyPath, Node]] = [((), root)]
+    while pending:
+        parent, node = pending.pop()
+        if len(parent) > MAX_DEPTH or len(lines) > MAX_VALUES:
+            raise UserError(f"{path}: more than {MAX_DEPTH} levels or {MAX_VALUES:,} values, with aliases")
+        children = []
+        if isinstance(node, MappingNode):
+            children = [(key.value, key, value) for key, value in node.value]
+        elif isinstance(node, SequenceNode):
+            children = [(str(index), item, item) for index, item in enumerate(node.value)]
+        for name, start, child in children:
+            key, line = (*parent, name), start.start_mark.line + 1
+            if not isinstance(name, str):
+                raise UserError(f"{path}:{line}: a key must be text; put text with braces in quotes")
+            if key in lines:
+                raise UserError(
+                    f"{path}:{line}: {'.'.join(key)}: duplicate key, first set on line {lines[key]}"
+                )
+            lines[key] = line
+            pending.append((key, child))
+    return lines

@@ -1,0 +1,101 @@
+"""Checks and reads the files that a study names."""
+
+import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from grpoflow.config.document import Document, KeyPath, missing_file
+from grpoflow.config.hashing import digest, file_digest, folder_files
+from grpoflow.config.judges import ApiJudgeConfig, JudgeConfig, JudgeWeights
+from grpoflow.config.rubric import Rubric
+from grpoflow.config.settings import Arm
+from grpoflow.config.study import SHIPPED
+from grpoflow.errors import UserError, suggest
+
+SHIPPED_RUBRIC = Path(__file__).parents[1] / "judge" / "story_rubric.j2"
+SHIPPED_WEIGHTS = Path(__file__).parents[1] / "judge" / "embedded_weights.json"
+MAX_RUBRIC_BYTES = 100_000
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
+
+
+class Inputs:
+    """What a study's arms refer to outside the study file, each read once."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self.rubrics: dict[str, str] = {}
+        self.weights: dict[str, JudgeWeights] = {}
+        self.data_digests: dict[str, str] = {}
+        self.model_listings: dict[str, str] = {}
+
+    def add(self, name: str, arm: Arm) -> None:
+        """Take in everything that one arm names."""
+        for key, path in (("data", arm.task.data), ("test_data", arm.task.test_data)):
+            if path and path not in self.data_digests:
+                self.data_digests[path] = file_digest(self._file(name, ("task", key), path))
+        self._model(name, ("model",), arm.model)
+        self._model(name, ("embedder",), arm.embedder)
+        self._judge(name, ("judge",), arm.judge)
+        if arm.eval.embedder:
+            self._model(name, ("eval", "embedder"), arm.eval.embedder)
+        if arm.eval.judge:
+            self._judge(name, ("eval", "judge"), arm.eval.judge)
+        for extra, wanted in arm.logging.model_dump().items():
+            if wanted and not find_spec(extra):
+                reason = f"needs the {extra} extra: in grpoflow's folder, run pip install '.[{extra}]'"
+                raise self._document.arm_error(name, ("logging", extra), reason)
+
+    def _file(self, arm: str, key: KeyPath, name: str) -> Path:
+        path = Path(name)
+        if not path.is_file():
+            raise self._document.arm_error(arm, key, f"{name}: {missing_file(path)}")
+        return path
+
+    def _model(self, arm: str, key: KeyPath, name: str) -> None:
+        folder = Path(name)
+        if name in self.model_listings:
+            return
+        if (folder / "config.json").is_file() or (folder / "modules.json").is_file():
+            stats = {file: path.stat() for file, path in folder_files(folder).items()}
+            listing = {file: (stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()}
+            self.model_listings[name] = digest(os.fspath(folder.resolve()), listing)
+        elif folder.exists():
+            raise self._document.arm_error(arm, key, f"{name} is not a model's folder: it has no config.json")
+        elif _HUB_NAME.fullmatch(name):
+            self.model_listings[name] = name
+        else:
+            others = [config.parent.name for config in folder.parent.glob("*/config.json")]
+            hint = f"; {suggest(folder.name, others)}" if others else ""
+            raise self._document.arm_error(arm, key, f"{name} is neither a folder nor a Hub name{hint}")
+
+    def _judge(self, arm: str, key: KeyPath, judge: JudgeConfig) -> None:
+        if isinstance(judge, ApiJudgeConfig):
+            if (judge.rubric or SHIPPED) not in self.rubrics:
+                path = self._file(arm, (*key, "rubric"), judge.rubric) if judge.rubric else SHIPPED_RUBRIC
+                self.rubrics[judge.rubric or SHIPPED] = _read_rubric(path)
+        elif (judge.weights or SHIPPED) not in self.weights:
+            key = (*key, "weights")
+            path = self._file(arm, key, judge.weights) if judge.weights else SHIPPED_WEIGHTS
+            try:
+                weights = JudgeWeights.model_validate_json(path.read_bytes())
+            except ValidationError as error:
+                reason = f"{path} is not a weights file of format 1: {error.errors()[0]['msg']}"
+                raise self._document.arm_error(arm, key, reason) from None
+            self.weights[judge.weights or SHIPPED] = weights
+            self._model(arm, key, weights.embedder)
+            self._model(arm, key, weights.language_model)
+
+
+def _read_rubric(path: Path) -> str:
+    if path.stat().st_size > MAX_RUBRIC_BYTES:
+        raise UserError(f"{path}: a rubric may hold at most {MAX_RUBRIC_BYTES:,} bytes")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path}: not UTF-8 text at byte {error.start}; save it as UTF-8") from None
+    Rubric(text).check(path)
+    return text

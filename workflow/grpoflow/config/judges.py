@@ -1,0 +1,127 @@
+"""Settings of the two judges, and the format of the embedded judge's weights."""
+
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
+
+from grpoflow.config.block import Block, invalid
+
+_OWN_REQUEST_FIELDS = {"model", "messages", "stream", "n", "temperature", "response_format"}
+
+
+class EmbeddedJudgeConfig(Block):
+    """A small fitted scorer that runs in the job and needs no key."""
+
+    kind: Literal["embedded"] = "embedded"
+    """The default judge."""
+    weights: str | None = None
+    """A file written by `scripts/fit_judge.py`. Unset: the shipped weights."""
+
+
+class ApiJudgeConfig(Block):
+    """A model behind the OpenAI chat protocol."""
+
+    kind: Literal["api"]
+    """OpenAI, OpenRouter, or a server of your own."""
+    model: str = Field(min_length=1)
+    """The model's name at the provider."""
+    base_url: str = "https://api.openai.com/v1"
+    """The provider's address, up to `/chat/completions`."""
+    provider: str | None = Field(None, min_length=1)
+    """A name that stands for `base_url` in keys, so that a server can move and keep its verdicts."""
+    api_key_env: str | None = Field("OPENAI_API_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    """The name of the environment variable that holds the key. `null` for a server that needs none."""
+    rubric: str | None = None
+    """A Jinja template with `{{ prompt }}` and `{{ completion }}`. Unset: the shipped story rubric."""
+    structured: bool = False
+    """Ask the provider to hold the reply to the verdict's JSON schema."""
+    temperature: float | None = Field(0.0, ge=0, le=2)
+    """The judge's temperature. `null` sends none, as reasoning models require."""
+    max_tokens: int = Field(300, ge=1)
+    """The cap on a reply, reasoning included."""
+    max_tokens_field: Literal["max_completion_tokens", "max_tokens"] = "max_completion_tokens"
+    """The request field that carries the cap. Some servers know only the older `max_tokens`."""
+    extra: dict[str, JsonValue] = {}
+    """More fields for the request's body, such as `reasoning_effort`."""
+    concurrency: int = Field(12, ge=1, le=512)
+    """Calls in flight at once, per job."""
+    requests_per_minute: float | None = Field(None, gt=0)
+    """A rate limit, per job."""
+    timeout: float = Field(60.0, gt=0)
+    """Seconds to wait for the provider."""
+    retries: int = Field(6, ge=0, le=100)
+    """Further attempts after rate limits, server errors, timeouts and dropped connections."""
+    verdict_retries: int = Field(2, ge=0, le=100)
+    """Further attempts after replies that hold no usable verdict."""
+    backoff: float = Field(1.0, ge=0)
+    """Seconds before the first retry. The wait doubles each time, up to a minute."""
+    min_coverage: float = Field(0.8, gt=0, le=1)
+    """The job fails when a smaller share of recent completions gets a verdict."""
+    price_in: float | None = Field(None, ge=0)
+    """Dollars per million input tokens."""
+    price_cached: float | None = Field(None, ge=0)
+    """Dollars per million input tokens that the provider had cached. Unset: `price_in`."""
+    price_out: float | None = Field(None, ge=0)
+    """Dollars per million output tokens, reasoning included."""
+    budget_usd: float | None = Field(None, ge=0)
+    """The most that the whole study may spend, over all its judges, jobs and earlier attempts."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        url = urlsplit(self.base_url)
+        if url.scheme not in ("http", "https") or not url.hostname:
+            raise invalid("base_url", "must be an address that starts with http:// or https://")
+        if url.username or url.password or url.query:
+            raise invalid("base_url", "must hold no password or query; give the key through api_key_env")
+        if self.price_in is None and (self.price_out is not None or self.price_cached is not None):
+            raise invalid("price_in", "is missing; set price_in and price_out together")
+        if self.price_out is None and self.price_in is not None:
+            raise invalid("price_out", "is missing; set price_in and price_out together")
+        if owned := sorted(self.extra.keys() & (_OWN_REQUEST_FIELDS | {self.max_tokens_field})):
+            raise invalid(f"extra.{owned[0]}", "grpoflow sets this field itself")
+        return self
+
+    @property
+    def source(self) -> str:
+        """Who serves the model, as keys and the ledger name it."""
+        return self.provider or self.base_url.rstrip("/")
+
+    @property
+    def prices(self) -> tuple[float, float, float] | None:
+        """Dollars per million fresh input, cached input and output tokens."""
+        if self.price_in is None or self.price_out is None:
+            return None
+        cached = self.price_in if self.price_cached is None else self.price_cached
+        return self.price_in, cached, self.price_out
+
+
+def _default_kind(block: Any) -> Any:
+    return {"kind": "embedded", **block} if isinstance(block, dict) else block
+
+
+JudgeConfig = Annotated[
+    EmbeddedJudgeConfig | ApiJudgeConfig, Field(discriminator="kind"), BeforeValidator(_default_kind)
+]
+
+
+class Term(Block):
+    """A feature's weight. The feature is first held within limits, past which pushing it gains nothing."""
+
+    feature: Literal["relevance", "copying", "variety", "repetition", "word_length", "surprisal", "length"]
+    low: float
+    high: float
+    weight: float
+
+
+class JudgeWeights(Block):
+    """What the embedded judge has learned; `judge/embedded.py` says how each number is used."""
+
+    format: Literal[1]
+    credit: str
+    embedder: str
+    language_model: str
+    embedding: list[float]
+    terms: list[Term]
+    center: float
+    spread: float = Field(gt=0)

@@ -1,0 +1,76 @@
+"""A study with its overlays applied and its small files read: all that a job needs to know."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from grpoflow.config.judges import ApiJudgeConfig, EmbeddedJudgeConfig, JudgeConfig, JudgeWeights
+from grpoflow.config.settings import Arm, Contrast
+from grpoflow.errors import UserError, suggest
+
+#: The name under which `Study.rubrics` and `Study.weights` hold the file that the package ships.
+SHIPPED = ""
+
+
+class Study(BaseModel):
+    """A resolved study. Jobs read a frozen copy, so editing its files cannot change a job under way."""
+
+    model_config = ConfigDict(frozen=True)
+
+    source: Path
+    results: Path
+    seeds: list[int]
+    arms: dict[str, Arm]
+    contrasts: list[Contrast]
+    budget_usd: float | None
+    rubrics: dict[str, str]
+    weights: dict[str, JudgeWeights]
+    data_digests: dict[str, str]
+    #: For each model, its Hub name or a hash of its folder's listing. A change calls for a new pin.
+    model_listings: dict[str, str]
+
+    @property
+    def runs(self) -> list[tuple[str, int]]:
+        """Every arm and seed."""
+        return [(arm, seed) for arm in self.arms for seed in self.seeds]
+
+    @property
+    def api_judges(self) -> list[ApiJudgeConfig]:
+        """Every API judge of training and evaluation."""
+        return [judge for arm in self.arms.values() for judge in arm.api_judges]
+
+    @property
+    def prices(self) -> dict[tuple[str, str], tuple[float, float, float]]:
+        """Today's prices by source and model. They win over those that the ledger noted at the time."""
+        return {(judge.source, judge.model): judge.prices for judge in self.api_judges if judge.prices}
+
+    def arm(self, name: str) -> Arm:
+        """The arm that a user named."""
+        if name not in self.arms:
+            raise UserError(f"{self.source}: arms: no arm {name!r}; {suggest(name, self.arms)}")
+        return self.arms[name]
+
+    def rubric_of(self, judge: ApiJudgeConfig) -> str:
+        """The text of a judge's rubric."""
+        return self.rubrics[judge.rubric or SHIPPED]
+
+    def weights_of(self, judge: EmbeddedJudgeConfig) -> JudgeWeights:
+        """The content of a judge's weights file."""
+        return self.weights[judge.weights or SHIPPED]
+
+    def judge_models(self, judge: JudgeConfig) -> list[str]:
+        """The pretrained models that a judge runs."""
+        if isinstance(judge, ApiJudgeConfig):
+            return []
+        weights = self.weights_of(judge)
+        return [weights.embedder, weights.language_model]
+
+    def scoring_models(self, arm: Arm) -> list[str]:
+        """The pretrained models that score completions for `arm`, or for one of its `opinions`."""
+        return [arm.embedder, *self.judge_models(arm.judge)]
+
+    def models(self, arm: str) -> list[str]:
+        """Every pretrained model that an arm uses, in training or evaluation."""
+        config = self.arms[arm]
+        scorers = (name for opinion in config.opinions.values() for name in self.scoring_models(opinion))
+        return list(dict.fromkeys([config.model, *scorers]))

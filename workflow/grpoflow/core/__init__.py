@@ -1,0 +1,1 @@
+"""Interfaces, records and the store that jobs share. Imports no torch."""

@@ -1,0 +1,83 @@
+"""Writing that survives a kill, and reading that checks a format's version."""
+
+import json
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from grpoflow.errors import UserError
+
+log = logging.getLogger(__name__)
+
+#: The version of the store's JSON files.
+FORMAT = 1
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a hidden path to write a file or folder at, then flush that and rename it to `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
+    try:
+        yield draft
+        for written in [*draft.rglob("*"), draft]:
+            descriptor = os.open(written, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        if path.is_dir():
+            remove(path)
+        draft.replace(path)
+    finally:
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder, if it is there."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_record(path: Path, record: dict[str, Any], indent: int | None = None) -> None:
+    """Write a JSON object with its format's version: all of it, or nothing."""
+    with staged(path) as draft:
+        draft.write_text(json.dumps({"format": FORMAT, **record}, indent=indent, allow_nan=False) + "\n")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Read what `write_record` wrote."""
+    record: dict[str, Any] = json.loads(path.read_bytes())
+    check_format(path, record.pop("format"), FORMAT)
+    return record
+
+
+def check_format(path: Path | str, found: int, known: int) -> None:
+    """Refuse what a later release wrote."""
+    if found > known:
+        raise UserError(f"{path}: has format {found}, and this grpoflow reads up to {known}; upgrade it")
+
+
+@contextmanager
+def lease(path: Path) -> Iterator[None]:
+    """Be the only process at work on `path`. The system ends the lease with its holder."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        log.info("waiting for the job that is working on %s", path)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

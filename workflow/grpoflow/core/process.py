@@ -1,0 +1,38 @@
+"""What every job and command does first."""
+
+import logging
+import os
+from pathlib import Path
+
+_QUIET_LIBRARIES = {
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TRL_EXPERIMENTAL_SILENCE": "1",
+}
+
+
+def set_up_process(log_file: Path | None = None) -> None:
+    """Send our messages to stderr and a log file, and quieten the libraries, before any is imported."""
+    for variable, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(variable, value)
+    # A run uses one GPU, and TRL refuses a process that can see several.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    terminal = logging.StreamHandler()
+    terminal.setLevel(logging.INFO)
+    logger = logging.getLogger("grpoflow")
+    logger.handlers, logger.propagate = [terminal], False
+    logger.setLevel(logging.DEBUG)
+    if log_file:
+        file = logging.FileHandler(log_file, encoding="utf-8")
+        file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        logger.addHandler(file)
+
+
+def describe(error: Exception) -> str:
+    """One line about an error that is no fault of the code."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)

@@ -1,0 +1,18 @@
+"""Judges, and the cache, ledger and budget behind them."""
+
+from grpoflow.config.judges import ApiJudgeConfig, JudgeConfig
+from grpoflow.core.store import Store
+from grpoflow.judge.interface import Caller, Judge, JudgeStopped
+
+__all__ = ["Caller", "Judge", "JudgeStopped", "build_judge"]
+
+
+def build_judge(store: Store, config: JudgeConfig, caller: Caller) -> Judge:
+    """The judge that `config` describes. Each kind's libraries are imported only when it is used."""
+    if isinstance(config, ApiJudgeConfig):
+        from grpoflow.judge.api import ApiJudge
+
+        return ApiJudge(store, config, caller)
+    from grpoflow.judge.embedded import EmbeddedJudge
+
+    return EmbeddedJudge(store, config, caller)

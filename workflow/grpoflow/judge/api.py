@@ -1,0 +1,176 @@
+"""A judge behind an API: cached, retried, counted and held to the budget."""
+
+import random
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+from tenacity import RetryCallState, Retrying, retry_if_result
+
+from grpoflow.config.hashing import digest
+from grpoflow.config.judges import ApiJudgeConfig
+from grpoflow.config.rubric import Rubric
+from grpoflow.core.files import lease
+from grpoflow.core.store import Store
+from grpoflow.judge.budget import Budget
+from grpoflow.judge.cache import VerdictCache
+from grpoflow.judge.estimate import call_usd, input_tokens
+from grpoflow.judge.interface import Caller, JudgeStopped
+from grpoflow.judge.ledger import Call, Ledger
+from grpoflow.judge.provider import Provider, request_body
+from grpoflow.judge.replies import FATAL, TRANSIENT, Reply
+
+_PROBE = (
+    "A child finds a key.",
+    "Mara found a key under the mat. It opened nothing, so she built a door for it.",
+)
+_MAX_BACKOFF = 60.0
+_MAX_RETRY_AFTER = 900.0
+_COVERAGE_MEMORY = 100  # earlier completions that count towards coverage
+_COVERAGE_BASE = 10  # coverage is reckoned over at least this many, so one early failure ends no run
+
+
+class ApiJudge:
+    """Rates completions concurrently. Whatever stops it, calls in flight are waited for and kept."""
+
+    def __init__(self, store: Store, config: ApiJudgeConfig, caller: Caller) -> None:
+        self._config = config
+        self._folder = store.verdicts
+        self._provider = Provider(config)
+        self._rubric = Rubric(store.study.rubric_of(config))
+        self._cache = VerdictCache(store.verdicts)
+        self._ledger = Ledger(store.ledger, caller, config.source, config.model, config.prices)
+        self._budget = Budget(store.ledger, store.study)
+        self._recent: deque[bool] = deque(maxlen=_COVERAGE_MEMORY)
+        self._halted = threading.Event()
+        self._turn = threading.Lock()
+        self._next_send = 0.0
+
+    def probe(self) -> None:
+        """Get one real verdict, once per study. After that, a free request shows that the way is open."""
+        key, body = self._request(*_PROBE)
+        with lease(self._folder / "probe"):
+            self._cache.refresh()
+            if self._cache.get(key) is None:
+                reply = self._verdict(key, body, None)
+                if reply.score is None:
+                    raise self._stopped(f"a trial story got no verdict ({reply.status}: {reply.detail})")
+                return
+        reply = self._retrying(self._provider.knock, {"unreachable"})
+        # Not every server lists its models, and not every key may ask it to.
+        if reply.status == "unreachable" or (
+            reply.detail.startswith("HTTP 401") and "scope" not in reply.detail
+        ):
+            raise self._stopped(f"{FATAL.get(reply.status, 'it cannot be reached')} ({reply.detail})")
+
+    def rate(self, items: Sequence[tuple[str, str]], step: int | None) -> list[float | None]:
+        """Score each item, sending identical ones once. Raises below the coverage floor."""
+        requests = [self._request(*item) for item in items]
+        bodies, copies = dict(requests), Counter(key for key, _ in requests)
+        self._halted.clear()
+        self._cache.refresh()
+        known = {key: found for key in bodies if (found := self._cache.get(key))}
+        self._ledger.record(
+            Call("ok", step, known[key][1], cached=True) for key, _ in requests if key in known
+        )
+        scores: dict[str, float | None] = {key: score for key, (score, _) in known.items()}
+
+        counted, missing = len(self._recent) + len(items), self._recent.count(False)
+        allowed = min(
+            (1 - self._config.min_coverage) * max(counted, _COVERAGE_BASE) + 1e-9, max(1, counted - 1)
+        )
+        with ThreadPoolExecutor(self._config.concurrency) as pool:
+            pending = {
+                pool.submit(self._verdict, key, bodies[key], step): key for key in bodies if key not in known
+            }
+            try:
+                for future in as_completed(pending):
+                    key, reply = pending[future], future.result()
+                    scores[key] = reply.score
+                    if reply.score is not None:
+                        self._ledger.record([Call("ok", step, reply.usage, cached=True)] * (copies[key] - 1))
+                    elif reply.status != "halted" and (missing := missing + copies[key]) > allowed:
+                        raise self._stopped(
+                            f"{missing} of the last {counted} completions got no verdict, so coverage is below "
+                            f"min_coverage ({self._config.min_coverage:g}). Last: {reply.status}: {reply.detail}"
+                        )
+            except BaseException:
+                self._halted.set()
+                raise
+        self._recent.extend(scores[key] is not None for key, _ in requests)
+        return [scores[key] for key, _ in requests]
+
+    def _request(self, prompt: str, completion: str) -> tuple[str, dict[str, Any]]:
+        body = request_body(self._config, self._rubric.messages(prompt, completion))
+        return digest(self._config.source, body), body
+
+    def _verdict(self, key: str, body: dict[str, Any], step: int | None) -> Reply:
+        try:
+            return self._retrying(lambda: self._attempt(key, body, step), TRANSIENT | {"unusable"})
+        except BaseException:
+            self._halted.set()  # before this thread can take up another request
+            raise
+
+    def _retrying(self, attempt: Callable[[], Reply], statuses: set[str]) -> Reply:
+        replies: list[Reply] = []
+
+        def send() -> Reply:
+            replies.append(attempt())
+            return replies[-1]
+
+        def spent(_: RetryCallState) -> bool:
+            unusable = sum(reply.status == "unusable" for reply in replies)
+            return unusable > self._config.verdict_retries or len(replies) - unusable > self._config.retries
+
+        def pause(_: RetryCallState) -> float:
+            backoff = min(self._config.backoff * 2 ** (len(replies) - 1), _MAX_BACKOFF) * random.uniform(
+                0.5, 1
+            )
+            return 0.0 if replies[-1].status == "unusable" else max(backoff, replies[-1].retry_after)
+
+        return Retrying(
+            retry=retry_if_result(lambda reply: reply.status in statuses),
+            stop=spent,
+            wait=pause,
+            sleep=self._sleep,
+            retry_error_callback=lambda _: replies[-1],
+        )(send)
+
+    def _sleep(self, seconds: float) -> None:
+        self._halted.wait(seconds)
+
+    def _attempt(self, key: str, body: dict[str, Any], step: int | None) -> Reply:
+        with self._turn:
+            self._sleep(self._next_send - time.monotonic())
+            if self._halted.is_set():
+                return Reply("halted")
+            self._cache.refresh()
+            if found := self._cache.get(key):  # another job has just paid for it
+                self._ledger.record([Call("ok", step, found[1], cached=True)])
+                return Reply("ok", found[1], found[0])
+            self._budget.check(
+                call_usd(self._config, input_tokens(body["messages"]), self._config.max_tokens) or 0
+            )
+            attempt = self._ledger.begin(step)
+            if self._config.requests_per_minute:
+                self._next_send = time.monotonic() + 60 / self._config.requests_per_minute
+
+        started = time.monotonic()
+        reply = self._provider.ask(body)
+        latency = round(time.monotonic() - started, 4)
+        if reply.score is not None:
+            self._cache.put(key, reply.score, reply.usage)
+        self._ledger.end(
+            attempt, Call(reply.status, step, reply.usage, latency=latency, detail=reply.detail or None)
+        )
+        if reply.status in FATAL:
+            raise self._stopped(f"{FATAL[reply.status]} ({reply.detail})")
+        if reply.retry_after > _MAX_RETRY_AFTER:
+            raise self._stopped(f"the provider asks for a wait of {reply.retry_after:.0f} s ({reply.detail})")
+        return reply
+
+    def _stopped(self, reason: str) -> JudgeStopped:
+        return JudgeStopped(f"judge {self._config.model} at {self._config.base_url}: {reason}")

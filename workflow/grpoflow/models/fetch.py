@@ -1,0 +1,77 @@
+"""Finds models, in folders or on the Hub, and pins what was found. Imports no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+from grpoflow.config.hashing import folder_digest, folder_files
+from grpoflow.core.files import read_record, write_record
+from grpoflow.core.store import Store
+from grpoflow.errors import UserError
+
+_WANTED = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+_HUB_ERRORS = (OSError, errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model's files. `name` and `revision` are what another program would load it by."""
+
+    folder: Path
+    name: str
+    revision: str | None
+
+
+def check_exists(name: str, source: Path) -> None:
+    """Refuse a name that is neither a folder nor a model that the Hub serves. Downloads no weights."""
+    if not Path(name).is_dir():
+        repository, _, revision = name.partition("@")
+        try:
+            hf_hub_download(repository, "config.json", revision=revision or None)
+        except _HUB_ERRORS as error:
+            raise UserError(f"{source}: {_not_found(name, error)}") from None
+
+
+def fetch(name: str, revision: str | None = None) -> Pretrained:
+    """Download a model if need be. A `revision` wins over the one in its name."""
+    if Path(name).is_dir():
+        return Pretrained(Path(name), str(Path(name).resolve()), None)
+    repository, _, named = name.partition("@")
+    try:
+        folder = Path(
+            snapshot_download(repository, revision=revision or named or None, allow_patterns=_WANTED)
+        )
+    except _HUB_ERRORS as error:
+        raise UserError(_not_found(name, error)) from None
+    if not any(folder.rglob("*.safetensors")):
+        raise UserError(f"model {name!r} has no safetensors weights; convert it and name the folder")
+    return Pretrained(folder, repository, folder.name)
+
+
+def pin(store: Store, name: str) -> None:
+    """Fetch a model and record its identity, which the study keeps to from then on."""
+    found = fetch(name)
+    record = {
+        "name": name,
+        "id": found.revision or folder_digest(found.folder),
+        "revision": found.revision,
+        "folder": str(found.folder),
+        "bytes": sum(path.stat().st_size for path in folder_files(found.folder).values()),
+    }
+    write_record(store.pin(name), record, indent=2)
+
+
+def locate(store: Store, name: str) -> Pretrained:
+    """The model as the study pinned it, with no network if its files are still there."""
+    if not store.pin(name).exists():
+        return fetch(name)
+    record = read_record(store.pin(name))
+    if record["revision"] and Path(record["folder"]).is_dir():
+        return Pretrained(Path(record["folder"]), name.partition("@")[0], record["revision"])
+    return fetch(name, record["revision"])
+
+
+def _not_found(name: str, error: Exception) -> str:
+    cause = str(error).strip().splitlines()[0].split(" (Request ID")[0][:120]
+    return f"model {name!r} is not a folder here, and the Hub did not serve it ({cause}); check its spelling"

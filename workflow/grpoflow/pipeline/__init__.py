@@ -1,0 +1,1 @@
+"""What the Snakemake rules call: the controller's view of a study, and the jobs."""

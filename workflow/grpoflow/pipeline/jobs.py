@@ -1,0 +1,115 @@
+"""What each rule runs: `python -m grpoflow.pipeline.jobs STAGE LOG [WILDCARD ...]`.
+
+Each stage imports what it needs when it is called, so that one with nothing to do returns at once.
+"""
+
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from grpoflow.config.study import Study
+from grpoflow.core.files import staged
+from grpoflow.core.process import describe, set_up_process
+from grpoflow.core.store import Store
+from grpoflow.errors import UserError
+
+log = logging.getLogger("grpoflow.jobs")
+
+#: Names the file in which the controller froze the study.
+STUDY_VARIABLE = "GRPOFLOW_STUDY"
+
+
+def frozen_study() -> Study:
+    """The study as it was when the controller started."""
+    return Study.model_validate_json(Path(os.environ[STUDY_VARIABLE]).read_bytes())
+
+
+def _fetch(store: Store, key: str) -> None:
+    from grpoflow.models.fetch import pin
+
+    name = next(name for name in store.study.model_listings if store.pin(name).stem == key)
+    log.info("fetching %s", name)
+    pin(store, name)
+
+
+def _prepare(store: Store, key: str) -> None:
+    from grpoflow.data.prepare import prepare
+
+    prepare(store, store.arm_with_splits(key))
+
+
+def _data(store: Store) -> None:
+    from grpoflow.data.prepare import arrow_folder
+
+    _copy(arrow_folder(store, next(iter(store.study.arms))), store.study.results / "data")
+
+
+def _train(store: Store, arm: str, seed: str) -> None:
+    from grpoflow.train.stage import train
+
+    train(store.arm(arm), int(seed))
+
+
+def _final(store: Store, arm: str) -> None:
+    _copy(store.published(arm, store.study.seeds[0]) / "final", store.study.results / arm / "final")
+
+
+def _sample(store: Store, arm: str, seed: str) -> None:
+    from grpoflow.evaluate.sample import sample
+
+    sample(store.arm(arm), int(seed), store.arm(arm).samples(int(seed)))
+
+
+def _score(store: Store, arm: str, seed: str) -> None:
+    from grpoflow.evaluate.score import score
+
+    score(store.arm(arm), int(seed), store.arm(arm).samples(int(seed)))
+
+
+def _database(store: Store) -> None:
+    from grpoflow.report.database import build_database
+
+    build_database(store)
+
+
+def _report(store: Store) -> None:
+    from grpoflow.report.page import write_report
+
+    write_report(store.database, store.report)
+    log.info("the report is %s", store.report)
+
+
+def _copy(source: Path, target: Path) -> None:
+    with staged(target) as draft:
+        shutil.copytree(source, draft, ignore=shutil.ignore_patterns(".*"))
+
+
+STAGES: dict[str, Callable[..., None]] = {
+    job.__name__[1:]: job
+    for job in (_fetch, _prepare, _data, _train, _final, _sample, _score, _database, _report)
+}
+
+
+def main(stage: str, log_file: str, *wildcards: str) -> int:
+    """Run one job. A failure that the user can mend is left for the controller to repeat."""
+    set_up_process(Path(log_file))
+    store = Store(frozen_study())
+    try:
+        STAGES[stage](store, *wildcards)
+    except (UserError, OSError) as error:
+        log.debug("the failure in full:", exc_info=not isinstance(error, UserError))
+        log.error("%s", describe(error))
+        with staged(store.failures / ".".join((stage, *wildcards))) as draft:
+            draft.write_text(describe(error), encoding="utf-8")
+        return 1
+    except Exception:
+        log.exception("%s failed", stage)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

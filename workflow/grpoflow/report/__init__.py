@@ -1,0 +1,1 @@
+"""The database, the cost summary and the HTML report."""

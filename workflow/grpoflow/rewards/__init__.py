@@ -1,0 +1,1 @@
+"""Gates, diversity and group statistics, in plain NumPy."""

@@ -1,0 +1,1 @@
+"""GRPO training. The only package that knows TRL."""

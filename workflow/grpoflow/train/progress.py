@@ -1,0 +1,39 @@
+"""A bar on a terminal, and a line per step in logs."""
+
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    """Shows a run's step, reward and time left."""
+
+    def __init__(self, label: str, start: int, steps: int) -> None:
+        self._label, self._start, self._steps = label, start, steps
+        self._began = time.monotonic()
+        layout = "{desc} |{bar}| step {n}/{total}{postfix}"
+        self._bar = tqdm(desc=label, initial=start, total=steps, bar_format=layout, disable=None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def update(self, figures: Mapping[str, Any]) -> None:
+        """Show a step that has just ended."""
+        step = figures["step"]
+        left = (time.monotonic() - self._began) / (step - self._start) * (self._steps - step)
+        shown = [
+            f"{name} {figures[name]:.2f}" for name in ("reward", "gate_pass") if figures.get(name) is not None
+        ]
+        text = ", ".join([*shown, f"{tqdm.format_interval(left)} left"])
+        self._bar.set_postfix_str(text, refresh=False)
+        self._bar.update()
+        level = logging.INFO if self._bar.disable else logging.DEBUG  # debug lines go to the log file alone
+        log.log(level, "%s: step %d/%d, %s", self._label, step, self._steps, text)

@@ -1,0 +1,74 @@
+"""The train stage. A run whose key is complete is published without importing torch."""
+
+import logging
+import shutil
+
+from grpoflow.config.judges import ApiJudgeConfig
+from grpoflow.core.files import lease, read_record, staged, write_record
+from grpoflow.core.store import ArmStore
+from grpoflow.judge import Caller, build_judge
+
+log = logging.getLogger(__name__)
+
+_CARD = """\
+---
+{front_matter}tags: [grpo, trl, grpoflow]
+---
+
+# Arm {arm}, seed {seed}
+
+`{base_model}` after {final_step} steps of GRPO on the `{task}` task, trained by grpoflow. The run {ending}.
+
+- Adapter: {adapter}
+- Reward weights: {weights}
+- Run key: `{key}`
+
+The run's `run.json` has every setting, the library versions and the hardware.
+"""
+
+
+def train(arm: ArmStore, seed: int) -> None:
+    """Bring a run to its end, and put its result where users look."""
+    run = arm.run(seed)
+    with lease(arm.store.published(arm.name, seed)):
+        with lease(run.family):
+            if not run.outcome.exists():
+                judge = build_judge(arm.store, arm.config.judge, Caller("train", arm.name, seed))
+                judge.probe()
+                if isinstance(
+                    second := arm.config.eval.judge, ApiJudgeConfig
+                ):  # better now than after training
+                    build_judge(arm.store, second, Caller("eval", arm.name, seed)).probe()
+                from grpoflow.train.attempt import Attempt
+
+                Attempt(arm, seed, judge).train()
+        _publish(arm, seed)
+
+
+def _publish(arm: ArmStore, seed: int) -> None:
+    run, folder, config = arm.run(seed), arm.store.published(arm.name, seed), arm.config
+    outcome = {"arm": arm.name, "seed": seed, **read_record(run.outcome)}
+    ending = f"stopped early ({outcome['reason']})" if outcome["reason"] else "finished"
+    with staged(folder / "final") as draft:
+        shutil.copytree(run.weights(outcome["final_step"]), draft)
+        shutil.copytree(run.tokenizer, draft, dirs_exist_ok=True)
+        card = _CARD.format(
+            front_matter=f"base_model: {outcome['base_model']}\n" if outcome["base_revision"] else "",
+            task=config.task.kind,
+            ending=ending,
+            adapter=config.adapter.model_dump_json(),
+            weights=config.reward.weights,
+            **outcome,
+        )
+        (draft / "README.md").write_text(card, encoding="utf-8")
+    write_record(folder / "run.json", {**outcome, "config": config.model_dump(mode="json")}, indent=2)
+    level = logging.WARNING if outcome["reason"] else logging.INFO
+    log.log(
+        level,
+        "%s seed %d %s; the weights of step %d are in %s",
+        arm.name,
+        seed,
+        ending,
+        outcome["final_step"],
+        folder / "final",
+    )

@@ -1,0 +1,37 @@
+rule sample:
+    """Sample held-out prompts from each of a run's evaluated checkpoints."""
+    input:
+        unpack(flow.sample_inputs),
+    output:
+        done=touch(flow.results / "store/done/{arm}.seed-{seed}.sampled"),
+    log:
+        flow.results / "logs/sample/{arm}.seed-{seed}.log",
+    conda:
+        flow.conda
+    threads: flow.threads
+    resources:
+        mem_mb=flow.memory("sample"),
+        gpu=flow.gpus,
+    params:
+        job=flow.job("sample"),
+    shell:
+        "{params.job:q} {log:q} {wildcards.arm} {wildcards.seed}"
+
+
+rule score:
+    """Score those samples. It is a rule of its own so that a new judge never resamples."""
+    input:
+        unpack(flow.score_inputs),
+    output:
+        done=touch(flow.results / "store/done/{arm}.seed-{seed}.scored"),
+    log:
+        flow.results / "logs/score/{arm}.seed-{seed}.log",
+    conda:
+        flow.conda
+    threads: flow.threads
+    resources:
+        mem_mb=flow.memory("score"),
+    params:
+        job=flow.job("score"),
+    shell:
+        "{params.job:q} {log:q} {wildcards.arm} {wildcards.seed}"

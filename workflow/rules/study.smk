@@ -1,0 +1,24 @@
+"""The whole workflow. `flow` knows the study, and the rules only wire its files together."""
+
+from grpoflow.pipeline.controller import Controller
+
+flow = Controller(workflow)
+
+
+wildcard_constraints:
+    arm="[^/]+",
+    seed=r"\d+",
+
+
+onstart:
+    flow.start()
+
+
+onerror:
+    flow.explain_failure()
+
+
+include: "inputs.smk"
+include: "train.smk"
+include: "evaluate.smk"
+include: "report.smk"

@@ -1,0 +1,36 @@
+rule train:
+    """Train one arm with one seed. Checkpoints live in the store, so deleting these outputs loses nothing."""
+    input:
+        unpack(flow.train_inputs),
+    output:
+        final=directory(flow.results / "{arm}/seed-{seed}/final"),
+        outcome=flow.results / "{arm}/seed-{seed}/run.json",
+    log:
+        flow.results / "logs/train/{arm}.seed-{seed}.log",
+    conda:
+        flow.conda
+    threads: flow.threads
+    resources:
+        mem_mb=flow.memory("train"),
+        gpu=flow.gpus,
+    params:
+        job=flow.job("train"),
+    shell:
+        "{params.job:q} {log:q} {wildcards.arm} {wildcards.seed}"
+
+
+rule final:
+    """An arm's result is that of its first seed."""
+    input:
+        unpack(flow.final_inputs),
+    output:
+        final=directory(flow.results / "{arm}/final"),
+    log:
+        flow.results / "logs/final/{arm}.log",
+    localrule: True
+    conda:
+        flow.conda
+    params:
+        job=flow.job("final"),
+    shell:
+        "{params.job:q} {log:q} {wildcards.arm}"
