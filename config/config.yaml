@@ -14,7 +14,7 @@ train:
   group_size: 8
   max_tokens: 72
   temperature: 0.9
-  learning_rate: 3e-4
+  learning_rate: 5e-4
   beta: 0.0
   save_every: 5
 reward: {quality: 1.0, tau: 5.0}

@@ -60,12 +60,9 @@ def fit(rated: Measured, ratings: Floats, reference: Measured, credit: str = HAN
     design = np.hstack([embeddings, terms]) / scales
     design -= design.mean(axis=0)
     target = ratings - sum(term.weight * named[term.feature].clip(term.low, term.high) for term in PENALTIES)
-    solved = (
-        np.linalg.solve(design.T @ design + RIDGE * np.eye(len(scales)), design.T @ target) / scales
-    ).round(6)
+    solved = (np.linalg.solve(design.T @ design + RIDGE * np.eye(len(scales)), design.T @ target) / scales).round(6)
     fitted = [
-        term.model_copy(update={"weight": w})
-        for term, w in zip(FITTED, solved[-len(FITTED) :].tolist(), strict=True)
+        term.model_copy(update={"weight": w}) for term, w in zip(FITTED, solved[-len(FITTED) :].tolist(), strict=True)
     ]
     weights = JudgeWeights(
         format=1,
@@ -122,9 +119,7 @@ def preference(
 ) -> float:
     """How often a story scores above its spoiled copy."""
     copies = [(prompt, " ".join(spoil(story.split()))) for prompt, story in items]
-    return float(
-        np.mean(scores(weights, *features.measure(items)) > scores(weights, *features.measure(copies)))
-    )
+    return float(np.mean(scores(weights, *features.measure(items)) > scores(weights, *features.measure(copies))))
 
 
 def read_rated(path: Path) -> tuple[Items, Floats]:
@@ -139,9 +134,7 @@ def read_reference(path: Path) -> Items:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rated", type=Path)
     parser.add_argument("--reference", type=Path, default=Path(__file__).with_name("judge_reference.jsonl"))
     parser.add_argument("--output", type=Path, default=SHIPPED_WEIGHTS)
@@ -156,9 +149,7 @@ def main() -> None:
 
     scale = scores(weights, *reference)
     figures = {
-        "cross_validated_spearman": cross_validate(
-            [prompt for prompt, _ in items], rated, ratings, reference
-        ),
+        "cross_validated_spearman": cross_validate([prompt for prompt, _ in items], rated, ratings, reference),
         "reference_percentiles_5_50_95": np.percentile(scale, [5, 50, 95]).round(1).tolist(),
         "reference_length_spearman": float(spearmanr(scale, reference[1]["length"]).statistic),
         **{

@@ -19,9 +19,7 @@ from grpoflow.models.loading import load_causal_lm
 from grpoflow.models.renderer import Renderer
 from grpoflow.rewards.gates import gate
 
-ARM = Arm.model_validate(
-    {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "task": {"data": "data/story_prompts.jsonl"}}
-)
+ARM = Arm.model_validate({"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "task": {"data": "data/story_prompts.jsonl"}})
 OUTPUT = Path(__file__).parent / "judge_reference.jsonl"
 PROMPTS, SAMPLES = 160, 8
 
@@ -34,9 +32,7 @@ def main() -> None:
     examples = sorted(read_splits(ARM, renderer).examples["train"], key=lambda example: example.id)[:PROMPTS]
     requests = [
         Request(ids, derive_seed("reference", example.id, index))
-        for example, ids in zip(
-            examples, renderer.render([example.prompt for example in examples]), strict=True
-        )
+        for example, ids in zip(examples, renderer.render([example.prompt for example in examples]), strict=True)
         for index in range(SAMPLES)
     ]
     sampling = Sampling(ARM.train.max_tokens, ARM.train.temperature, renderer.stop_ids)
@@ -44,9 +40,7 @@ def main() -> None:
         for sample in sorted(engine.generate(requests, Policy(0), sampling), key=lambda sample: sample.index):
             prompt, story = examples[sample.index // SAMPLES].prompt, renderer.completion(sample)
             if gate(story, ARM.task.instruction(prompt), ARM.task.min_words, ARM.task.min_sentences) == PASS:
-                print(
-                    json.dumps({"prompt": prompt, "completion": story.answer, "source": ARM.model}), file=file
-                )
+                print(json.dumps({"prompt": prompt, "completion": story.answer, "source": ARM.model}), file=file)
 
 
 if __name__ == "__main__":

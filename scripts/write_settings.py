@@ -38,24 +38,16 @@ def values_of(field: Schema) -> str:
     if choices := kind.get("enum") or ("const" in kind and [kind["const"]]):
         return ", ".join(f"`{choice}`" for choice in choices)
     name = kind.get("type", "object")
-    return ", ".join(
-        [TYPES.get(name, name), *(f"{sign} {kind[key]:g}" for key, sign in BOUNDS.items() if key in kind)]
-    )
+    return ", ".join([TYPES.get(name, name), *(f"{sign} {kind[key]:g}" for key, sign in BOUNDS.items() if key in kind)])
 
 
 def table(title: str, block: Schema) -> str:
-    lines = [
-        f"\n## {title}\n\n{block['description']}\n",
-        "| Key | Values | Default | Meaning |",
-        "|---|---|---|---|",
-    ]
+    lines = [f"\n## {title}\n\n{block['description']}\n", "| Key | Values | Default | Meaning |", "|---|---|---|---|"]
     for key, field in block["properties"].items():
         if "$ref" not in field and "oneOf" not in field:
             given = "unset" if field.get("default") is None else f"`{json.dumps(field['default'])}`"
             default = "required" if key in block.get("required", []) else given
-            lines.append(
-                f"| `{key}` | {values_of(field)} | {default} | {' '.join(field['description'].split())} |"
-            )
+            lines.append(f"| `{key}` | {values_of(field)} | {default} | {' '.join(field['description'].split())} |")
     return "\n".join(lines) + "\n"
 
 

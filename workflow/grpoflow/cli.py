@@ -19,9 +19,7 @@ app = typer.Typer(
 )
 
 Config = Annotated[Path, typer.Argument(help="The study's YAML file.")]
-ArmName = Annotated[
-    str | None, typer.Option("--arm", help="The arm whose settings to use. Default: the first.")
-]
+ArmName = Annotated[str | None, typer.Option("--arm", help="The arm whose settings to use. Default: the first.")]
 
 
 def _open(config: Path, arm: str | None = None) -> tuple[Store, str]:
@@ -52,9 +50,7 @@ def smoke(
     config: Config,
     arm: ArmName = None,
     dry: Annotated[bool, typer.Option("--dry", help="Only build the trainer.")] = False,
-    paid: Annotated[
-        bool, typer.Option("--paid", help="Call the study's API judges, at its expense.")
-    ] = False,
+    paid: Annotated[bool, typer.Option("--paid", help="Call the study's API judges, at its expense.")] = False,
 ) -> None:
     """Run two real steps and one evaluation in a scratch folder, and project the study's time."""
     from grpoflow.commands.smoke import smoke
@@ -87,9 +83,7 @@ def calibrate(
     config: Config,
     file: Annotated[Path, typer.Argument(help="Rows with prompt, completion and rating.")],
     arm: ArmName = None,
-    evaluation: Annotated[
-        bool, typer.Option("--eval", help="Test eval.judge, not the training judge.")
-    ] = False,
+    evaluation: Annotated[bool, typer.Option("--eval", help="Test eval.judge, not the training judge.")] = False,
 ) -> None:
     """Print how well the judge's scores follow the ratings, and how much they follow length."""
     from grpoflow.commands.calibrate import calibrate
@@ -98,9 +92,7 @@ def calibrate(
 
 
 @app.command()
-def cost(
-    config: Config, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-) -> None:
+def cost(config: Config, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Show what has been spent, what the cache saved and the projected total. Works while jobs run."""
     from grpoflow.commands.cost import show_cost
 

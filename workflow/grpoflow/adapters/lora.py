@@ -23,16 +23,11 @@ class Lora:
     def build(self, base: Any) -> Any:
         """Wrap `base`. A is drawn from torch's generator and B is zero."""
         config = LoraConfig(
-            r=self._config.rank,
-            lora_alpha=self._config.alpha,
-            target_modules="all-linear",
-            task_type="CAUSAL_LM",
+            r=self._config.rank, lora_alpha=self._config.alpha, target_modules="all-linear", task_type="CAUSAL_LM"
         )
         model = get_peft_model(base, config, revision=self._revision)
         built = model.peft_config[_NAME]
-        built.target_modules = sorted(
-            built.target_modules
-        )  # a set would be saved in a different order each time
+        built.target_modules = sorted(built.target_modules)  # a set would be saved in a different order each time
         return model
 
     def save(self, model: Any, folder: Path) -> None:

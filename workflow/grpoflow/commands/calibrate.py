@@ -30,10 +30,7 @@ def calibrate(store: Store, name: str, file: Path, evaluation: bool) -> None:
     verdicts = build_judge(store, config, Caller("calibrate")).rate(items, None)
     judged = [index for index, verdict in enumerate(verdicts) if verdict is not None]
     scores = [verdict for verdict in verdicts if verdict is not None]
-    ratings, lengths = (
-        [ratings[index] for index in judged],
-        [len(words_of(items[index][1])) for index in judged],
-    )
+    ratings, lengths = ([ratings[index] for index in judged], [len(words_of(items[index][1])) for index in judged])
     figures = {
         "rows": len(rows),
         "judged": len(judged),

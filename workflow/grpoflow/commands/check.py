@@ -24,9 +24,7 @@ def check(store: Store) -> None:
                 arm.model,
                 arm.train.steps,
                 ", ".join(map(str, arm.eval_steps(arm.train.steps))),
-                " + ".join(
-                    f"{weight:g} {channel}" for channel, weight in arm.reward.weights.items() if weight
-                ),
+                " + ".join(f"{weight:g} {channel}" for channel, weight in arm.reward.weights.items() if weight),
             )
             for name, arm in study.arms.items()
         ),
@@ -48,16 +46,12 @@ def check(store: Store) -> None:
     estimate = total_usd((calls.count, calls.usd) for calls in planned)
     most = total_usd((calls.count, calls.most_usd) for calls in planned)
     ceiling = f" (at most {dollars(most)})" if most else ""
-    print(
-        f"Judge calls: {sum(calls.count for calls in planned):,}. Estimated cost: {dollars(estimate)}{ceiling}."
-    )
+    print(f"Judge calls: {sum(calls.count for calls in planned):,}. Estimated cost: {dollars(estimate)}{ceiling}.")
     print(f"Assumed: {ASSUMPTIONS if study.api_judges else 'every completion passes the gates'}.")
     if estimate is None:
         print("Set price_in and price_out on each API judge to get an estimate.")
     elif study.budget_usd is not None and estimate > study.budget_usd:
-        print(
-            f"The budget of {dollars(study.budget_usd)} is below the estimate, so the study may stop early."
-        )
+        print(f"The budget of {dollars(study.budget_usd)} is below the estimate, so the study may stop early.")
     for variable in sorted({judge.api_key_env for judge in study.api_judges if judge.api_key_env}):
         if not os.environ.get(variable):
             print(f"${variable} is not set here, and the study will not start without it.")

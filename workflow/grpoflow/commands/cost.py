@@ -23,19 +23,14 @@ def show_cost(store: Store, as_json: bool) -> None:
     if cost["by_arm_and_stage"]:
         print_table(
             ("arm", "stage", "judge", "calls", "failed", "cache hits", "tokens in", "tokens out", "cost"),
-            (
-                [*(part[name] for name in counts), dollars(part["total_usd"])]
-                for part in cost["by_arm_and_stage"]
-            ),
+            ([*(part[name] for name in counts), dollars(part["total_usd"])] for part in cost["by_arm_and_stage"]),
         )
         print("Calls:", ", ".join(f"{calls:,} {status}" for status, calls in cost["by_status"].items()))
     print(f"Spent: {dollars(spent)}" + (f" of a budget of {dollars(budget)}" if budget is not None else ""))
     if spent is None:
         print("Some billed calls have no price. Set price_in and price_out, and they are priced at once.")
     elif cost["unknown_calls"]:
-        print(
-            f"Not counted: {cost['unknown_calls']:,} calls of unknown cost (in flight, cut off or without usage)"
-        )
+        print(f"Not counted: {cost['unknown_calls']:,} calls of unknown cost (in flight, cut off or without usage)")
     if cost["cache_hits"]:
         print(f"Saved by {cost['cache_hits']:,} cache hits: {dollars(cost['saved_usd'])}")
     print(f"Projected total: {dollars(projected)}")

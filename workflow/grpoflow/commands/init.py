@@ -18,6 +18,4 @@ def init(directory: Path) -> None:
     for name in names:
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(BUNDLE / name, directory / name)
-    print(
-        f"Next:\n  cd {shlex.quote(str(directory))}\n  grpoflow check config/config.yaml\n  snakemake --cores all"
-    )
+    print(f"Next:\n  cd {shlex.quote(str(directory))}\n  grpoflow check config/config.yaml\n  snakemake --cores all")

@@ -37,9 +37,7 @@ def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
             from grpoflow.train.attempt import Attempt
 
             trainer = Attempt(arm, seed, build_judge(scratch, arm.config.judge, Caller("smoke"))).trainer
-            print(
-                f"The trainer builds, with {trainer.get_num_trainable_parameters():,} trainable parameters."
-            )
+            print(f"The trainer builds, with {trainer.get_num_trainable_parameters():,} trainable parameters.")
         else:
             train(arm, seed)
             run = arm.run(seed)
@@ -63,13 +61,9 @@ def _trial(study: Study, name: str, results: Path, paid: bool) -> Study:
         if isinstance(arm.judge, ApiJudgeConfig):
             changes["judge"] = EmbeddedJudgeConfig()
             weights[SHIPPED] = JudgeWeights.model_validate_json(SHIPPED_WEIGHTS.read_bytes())
-            listings |= {
-                model: model for model in (weights[SHIPPED].embedder, weights[SHIPPED].language_model)
-            }
+            listings |= {model: model for model in (weights[SHIPPED].embedder, weights[SHIPPED].language_model)}
     arms = {name: arm.model_copy(update=changes)}
-    return study.model_copy(
-        update={"results": results, "arms": arms, "weights": weights, "model_listings": listings}
-    )
+    return study.model_copy(update={"results": results, "arms": arms, "weights": weights, "model_listings": listings})
 
 
 def _project(study: Study, step_seconds: float, evaluation_seconds: float) -> None:
@@ -78,18 +72,12 @@ def _project(study: Study, step_seconds: float, evaluation_seconds: float) -> No
     evaluations = 1 + sum(len(arm.eval_steps(arm.train.steps)) - 1 for arm in arms)
     minutes = (steps * step_seconds + evaluations * evaluation_seconds) / 60
     print(f"A step takes {step_seconds:.1f} s, and evaluating a checkpoint {evaluation_seconds:.1f} s.")
-    print(
-        f"Projected time: {minutes:.1f} minutes for {steps} steps and {evaluations} evaluations, one job at a time."
-    )
+    print(f"Projected time: {minutes:.1f} minutes for {steps} steps and {evaluations} evaluations, one job at a time.")
 
 
 def _show_memory() -> None:
     import torch
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    on_gpu = (
-        f", and {torch.cuda.max_memory_allocated() / 1e9:.1f} GB on the GPU"
-        if torch.cuda.is_available()
-        else ""
-    )
+    on_gpu = f", and {torch.cuda.max_memory_allocated() / 1e9:.1f} GB on the GPU" if torch.cuda.is_available() else ""
     print(f"Peak memory: {peak / 1e9:.1f} GB{on_gpu}.")

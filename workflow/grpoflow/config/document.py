@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, Node, SequenceNode, YAMLError
+from ruamel.yaml import YAML, MappingNode, Node, SequenceNode
+from ruamel.yaml.error import YAMLError
 
 from grpoflow.errors import UserError, suggest
 
@@ -90,9 +91,7 @@ def _key_lines(path: Path, root: Node) -> dict[KeyPath, int]:
             if not isinstance(name, str):
                 raise UserError(f"{path}:{line}: a key must be text; put text with braces in quotes")
             if key in lines:
-                raise UserError(
-                    f"{path}:{line}: {'.'.join(key)}: duplicate key, first set on line {lines[key]}"
-                )
+                raise UserError(f"{path}:{line}: {'.'.join(key)}: duplicate key, first set on line {lines[key]}")
             lines[key] = line
             pending.append((key, child))
     return lines

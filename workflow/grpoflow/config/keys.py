@@ -75,14 +75,10 @@ class Keys:
             settings = _changed(arm.judge, include=_VERDICT_SETTINGS)
             judge: object = [arm.judge.source, settings, SYSTEM, self.study.rubric_of(arm.judge)]
         else:
-            judge = _changed(
-                self.study.weights_of(arm.judge), exclude={"credit", "embedder", "language_model"}
-            )
+            judge = _changed(self.study.weights_of(arm.judge), exclude={"credit", "embedder", "language_model"})
         gates = _changed(arm.task, exclude={"data", "test_data"} | _ROW_SETTINGS)
         return [gates, judge, [self.model_id(name) for name in self.study.scoring_models(arm)]]
 
 
-def _changed(
-    block: BaseModel, include: set[str] | None = None, exclude: set[str] | None = None
-) -> dict[str, Any]:
+def _changed(block: BaseModel, include: set[str] | None = None, exclude: set[str] | None = None) -> dict[str, Any]:
     return block.model_dump(mode="json", exclude_defaults=True, include=include, exclude=exclude)

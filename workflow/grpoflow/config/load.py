@@ -113,9 +113,7 @@ def _check_names(top: StudyFile, document: Document) -> None:
     for index, contrast in enumerate(top.contrasts):
         for role, name in contrast.model_dump().items():
             if name not in top.arms:
-                raise document.error(
-                    ("contrasts", str(index), role), f"no arm {name!r}; {suggest(name, top.arms)}"
-                )
+                raise document.error(("contrasts", str(index), role), f"no arm {name!r}; {suggest(name, top.arms)}")
 
 
 def _budget(arms: dict[str, Arm], document: Document) -> float | None:

@@ -89,7 +89,7 @@ class TrainConfig(Block):
     beta: float = Field(0.0, ge=0)
     """The weight of the KL penalty towards the untrained model."""
     micro_batch_size: int | None = Field(None, ge=1)
-    """Completions in each backward pass. Unset: the largest number up to 4 that divides a step's."""
+    """Completions in each backward pass. Unset: the largest number up to 8 that divides a step's."""
     gradient_checkpointing: bool = False
     """Recompute activations, to save memory."""
     save_every: int = Field(5, ge=1)
@@ -211,7 +211,7 @@ class ResourcesConfig(Block):
     threads: int | None = Field(None, ge=1)
     """Threads per job. Unset: the machine's cores, up to 8."""
     memory_gb: float | None = Field(None, gt=0)
-    """Memory per job. Unset: 3 GB plus four times the size of the model's files."""
+    """Memory per job. Unset: 4 GB plus four times the size of the model's files."""
 
 
 class Arm(Block):

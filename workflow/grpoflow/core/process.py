@@ -1,9 +1,12 @@
 """What every job and command does first."""
 
+import ctypes
 import logging
 import os
+import platform
 from pathlib import Path
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _QUIET_LIBRARIES = {
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -20,6 +23,7 @@ def set_up_process(log_file: Path | None = None) -> None:
         os.environ.setdefault(variable, value)
     # A run uses one GPU, and TRL refuses a process that can see several.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    _keep_freed_memory()
     terminal = logging.StreamHandler()
     terminal.setLevel(logging.INFO)
     logger = logging.getLogger("grpoflow")
@@ -29,6 +33,13 @@ def set_up_process(log_file: Path | None = None) -> None:
         file = logging.FileHandler(log_file, encoding="utf-8")
         file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         logger.addHandler(file)
+
+
+def _keep_freed_memory() -> None:
+    """Left alone, glibc returns each step's activations to the system, and the next step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 2**31 - 1)
 
 
 def describe(error: Exception) -> str:

@@ -40,19 +40,14 @@ def prepare(store: Store, name: str) -> None:
             raise UserError(f"{path}: the file changed after the study started; run the command again")
 
     tables = {
-        split: {
-            "id": [example.id for example in examples],
-            "prompt": [example.prompt for example in examples],
-        }
+        split: {"id": [example.id for example in examples], "prompt": [example.prompt for example in examples]}
         for split, examples in splits.examples.items()
     }
     counts = {split: len(examples) for split, examples in splits.examples.items()}
     rows = digest({split: sorted(table["prompt"]) for split, table in tables.items()})
     with lease(record):
         with staged(arrow_folder(store, name)) as draft:
-            DatasetDict({split: Dataset.from_dict(table) for split, table in tables.items()}).save_to_disk(
-                draft
-            )
+            DatasetDict({split: Dataset.from_dict(table) for split, table in tables.items()}).save_to_disk(draft)
         write_record(record, {"rows": rows, "counts": counts, "dropped": splits.dropped}, indent=2)
     for line in splits.dropped[:_DROPS_SHOWN]:
         log.warning("%s", line)

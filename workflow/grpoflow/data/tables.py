@@ -127,7 +127,8 @@ def _csv(path: Path, column: str) -> Cells:
     headers = [split for split in splits if _fold(column) in map(_fold, split[2])]
     if not headers:
         top = next(skip for skip, line in enumerate(head) if line.strip())
-        raise _no_column(f"{path}:{top + 1}", column, max((s[2] for s in splits if s[0] == top), key=len))
+        widest = max((cells for skip, _, cells in splits if skip == top), key=len)
+        raise _no_column(f"{path}:{top + 1}", column, widest)
     skip, delimiter, header = headers[0]
     lines = itertools.islice(_lines(path), skip + 1, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -135,35 +136,24 @@ def _csv(path: Path, column: str) -> Cells:
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
-                reason = (
-                    f"{len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}"
-                )
+                reason = f"{len(cells)} cells under {len(header)} columns; quote text that holds {delimiter!r}"
                 raise UserError(f"{path}:{start}: {reason}")
             if any(cell.strip() for cell in cells) and cells != header:
                 yield f"{path}:{start}", list(itertools.zip_longest(header, cells[: len(header)]))
             start = skip + reader.line_num + 2
     except csv.Error as error:
-        raise UserError(
-            f"{path}:{start}: not valid CSV ({error}); check this row's quotation marks"
-        ) from None
+        raise UserError(f"{path}:{start}: not valid CSV ({error}); check this row's quotation marks") from None
 
 
 def _parquet(path: Path, _: str) -> Cells:
     import pyarrow.parquet
 
     try:
-        rows = (
-            row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(4096) for row in batch.to_pylist()
-        )
+        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(4096) for row in batch.to_pylist())
         for number, row in enumerate(rows, start=1):
             yield f"{path}: row {number}", list(row.items())
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path}: not a readable Parquet file: {error}") from None
 
 
-_READERS: dict[str, Callable[[Path, str], Cells]] = {
-    ".jsonl": _jsonl,
-    ".csv": _csv,
-    ".tsv": _csv,
-    ".parquet": _parquet,
-}
+_READERS: dict[str, Callable[[Path, str], Cells]] = {".jsonl": _jsonl, ".csv": _csv, ".tsv": _csv, ".parquet": _parquet}

@@ -14,5 +14,7 @@ log = logging.getLogger(__name__)
 def build_engine(config: EngineConfig, model: Module, adapter: Adapter) -> Engine:
     """The engine that `config` asks for, over a model that `adapter` built."""
     engine = TorchEngine(model, adapter, config.batch_size)
-    log.info("engine: %s, on %s", engine.name, next(model.parameters()).device)
+    log.info(
+        "engine: torch, on %s, by the %s path", next(model.parameters()).device, "fused" if engine.fused else "general"
+    )
     return engine

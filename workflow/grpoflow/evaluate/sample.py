@@ -33,19 +33,14 @@ def sample(arm: ArmStore, seed: int, files: Mapping[int, Path]) -> None:
                     "prompt_id": drawn.group.example.id,
                     "prompt": drawn.group.example.prompt,
                     "completions": [
-                        {
-                            "text": completion.text,
-                            "truncated": completion.truncated,
-                            "tokens": len(tokens.token_ids),
-                        }
+                        {"text": completion.text, "truncated": completion.truncated, "tokens": len(tokens.token_ids)}
                         for completion, tokens in zip(drawn.group.completions, drawn.samples, strict=True)
                     ],
                 }
                 for drawn in sampler().draw(examples, policy, "eval", seed if step else None, step)
             ]
             write_record(
-                path,
-                {"engine": sampler().engine.name, "seconds": time.monotonic() - started, "groups": groups},
+                path, {"engine": sampler().engine.name, "seconds": time.monotonic() - started, "groups": groups}
             )
             log.info("%s seed %d: sampled step %d on %d prompts", arm.name, seed, step, len(examples))
 
@@ -63,6 +58,4 @@ def _sampler(arm: ArmStore) -> "GroupSampler":
     adapter = build_adapter(config.adapter, source.revision)
     engine = build_engine(config.engine, adapter.build(load_causal_lm(source)), adapter)
     renderer = Renderer(source, config.task)
-    return GroupSampler(
-        engine, renderer, config.eval.samples, config.train.max_tokens, config.eval_temperature
-    )
+    return GroupSampler(engine, renderer, config.eval.samples, config.train.max_tokens, config.eval_temperature)

@@ -21,9 +21,7 @@ def score(arm: ArmStore, seed: int, files: Mapping[int, Path]) -> None:
     @functools.cache
     def task(prefix: str) -> Task:
         opinion = arm.config.opinions[prefix]
-        return build_task(
-            arm.store, opinion, build_judge(arm.store, opinion.judge, Caller("eval", arm.name, seed))
-        )
+        return build_task(arm.store, opinion, build_judge(arm.store, opinion.judge, Caller("eval", arm.name, seed)))
 
     for step, samples in files.items():
         for prefix, path in arm.scores(samples).items():
@@ -40,9 +38,7 @@ def score(arm: ArmStore, seed: int, files: Mapping[int, Path]) -> None:
                 scored = [
                     {
                         "gates": result.gates,
-                        "values": {
-                            name: list(map(optional, values)) for name, values in result.values.items()
-                        },
+                        "values": {name: list(map(optional, values)) for name, values in result.values.items()},
                         "metrics": result.metrics,
                     }
                     for result in task(prefix).score(groups, step)

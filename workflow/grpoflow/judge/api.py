@@ -23,10 +23,7 @@ from grpoflow.judge.ledger import Call, Ledger
 from grpoflow.judge.provider import Provider, request_body
 from grpoflow.judge.replies import FATAL, TRANSIENT, Reply
 
-_PROBE = (
-    "A child finds a key.",
-    "Mara found a key under the mat. It opened nothing, so she built a door for it.",
-)
+_PROBE = ("A child finds a key.", "Mara found a key under the mat. It opened nothing, so she built a door for it.")
 _MAX_BACKOFF = 60.0
 _MAX_RETRY_AFTER = 900.0
 _COVERAGE_MEMORY = 100  # earlier completions that count towards coverage
@@ -61,9 +58,7 @@ class ApiJudge:
                 return
         reply = self._retrying(self._provider.knock, {"unreachable"})
         # Not every server lists its models, and not every key may ask it to.
-        if reply.status == "unreachable" or (
-            reply.detail.startswith("HTTP 401") and "scope" not in reply.detail
-        ):
+        if reply.status == "unreachable" or (reply.detail.startswith("HTTP 401") and "scope" not in reply.detail):
             raise self._stopped(f"{FATAL.get(reply.status, 'it cannot be reached')} ({reply.detail})")
 
     def rate(self, items: Sequence[tuple[str, str]], step: int | None) -> list[float | None]:
@@ -73,19 +68,13 @@ class ApiJudge:
         self._halted.clear()
         self._cache.refresh()
         known = {key: found for key in bodies if (found := self._cache.get(key))}
-        self._ledger.record(
-            Call("ok", step, known[key][1], cached=True) for key, _ in requests if key in known
-        )
+        self._ledger.record(Call("ok", step, known[key][1], cached=True) for key, _ in requests if key in known)
         scores: dict[str, float | None] = {key: score for key, (score, _) in known.items()}
 
         counted, missing = len(self._recent) + len(items), self._recent.count(False)
-        allowed = min(
-            (1 - self._config.min_coverage) * max(counted, _COVERAGE_BASE) + 1e-9, max(1, counted - 1)
-        )
+        allowed = min((1 - self._config.min_coverage) * max(counted, _COVERAGE_BASE) + 1e-9, max(1, counted - 1))
         with ThreadPoolExecutor(self._config.concurrency) as pool:
-            pending = {
-                pool.submit(self._verdict, key, bodies[key], step): key for key in bodies if key not in known
-            }
+            pending = {pool.submit(self._verdict, key, bodies[key], step): key for key in bodies if key not in known}
             try:
                 for future in as_completed(pending):
                     key, reply = pending[future], future.result()
@@ -126,9 +115,7 @@ class ApiJudge:
             return unusable > self._config.verdict_retries or len(replies) - unusable > self._config.retries
 
         def pause(_: RetryCallState) -> float:
-            backoff = min(self._config.backoff * 2 ** (len(replies) - 1), _MAX_BACKOFF) * random.uniform(
-                0.5, 1
-            )
+            backoff = min(self._config.backoff * 2 ** (len(replies) - 1), _MAX_BACKOFF) * random.uniform(0.5, 1)
             return 0.0 if replies[-1].status == "unusable" else max(backoff, replies[-1].retry_after)
 
         return Retrying(
@@ -151,9 +138,7 @@ class ApiJudge:
             if found := self._cache.get(key):  # another job has just paid for it
                 self._ledger.record([Call("ok", step, found[1], cached=True)])
                 return Reply("ok", found[1], found[0])
-            self._budget.check(
-                call_usd(self._config, input_tokens(body["messages"]), self._config.max_tokens) or 0
-            )
+            self._budget.check(call_usd(self._config, input_tokens(body["messages"]), self._config.max_tokens) or 0)
             attempt = self._ledger.begin(step)
             if self._config.requests_per_minute:
                 self._next_send = time.monotonic() + 60 / self._config.requests_per_minute
@@ -163,9 +148,7 @@ class ApiJudge:
         latency = round(time.monotonic() - started, 4)
         if reply.score is not None:
             self._cache.put(key, reply.score, reply.usage)
-        self._ledger.end(
-            attempt, Call(reply.status, step, reply.usage, latency=latency, detail=reply.detail or None)
-        )
+        self._ledger.end(attempt, Call(reply.status, step, reply.usage, latency=latency, detail=reply.detail or None))
         if reply.status in FATAL:
             raise self._stopped(f"{FATAL[reply.status]} ({reply.detail})")
         if reply.retry_after > _MAX_RETRY_AFTER:

@@ -28,9 +28,7 @@ class Budget:
         with self._lock:
             for file, row in self._journal.read_new():
                 self._count(file, row)
-            allowance = len(self._unknown) * (
-                self.spent / self._billed_calls if self._billed_calls else guess_usd
-            )
+            allowance = len(self._unknown) * (self.spent / self._billed_calls if self._billed_calls else guess_usd)
             if self.spent + allowance >= self._study.budget_usd:
                 held = f", and ${allowance:.4f} is held for {len(self._unknown)} calls in flight or of unknown cost"
                 raise JudgeStopped(

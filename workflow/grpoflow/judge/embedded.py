@@ -26,9 +26,7 @@ def raw_scores(weights: JudgeWeights, embeddings_ND: Floats, named: Mapping[str,
 
 def scores(weights: JudgeWeights, embeddings_ND: Floats, named: Mapping[str, Floats]) -> Floats:
     """Raw scores on a logistic curve from 0 to 10, on which the middling reference story gets 5."""
-    scaled_N: Floats = 10 * expit(
-        (raw_scores(weights, embeddings_ND, named) - weights.center) / weights.spread
-    )
+    scaled_N: Floats = 10 * expit((raw_scores(weights, embeddings_ND, named) - weights.center) / weights.spread)
     return scaled_N
 
 
@@ -44,9 +42,7 @@ class EmbeddedJudge:
         """Check that the weights fit their embedder."""
         embeddings, _ = self._features.measure([("A prompt.", "A story.")])
         if embeddings.shape[1] != len(self._weights.embedding):
-            raise UserError(
-                f"judge.weights were not fitted on embeddings like those of {self._weights.embedder}"
-            )
+            raise UserError(f"judge.weights were not fitted on embeddings like those of {self._weights.embedder}")
 
     def rate(self, items: Sequence[tuple[str, str]], step: int | None) -> list[float | None]:
         """A score for each (prompt, story)."""

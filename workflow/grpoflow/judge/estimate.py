@@ -38,9 +38,7 @@ def input_tokens(messages: Iterable[Mapping[str, str]]) -> int:
 
 def call_usd(judge: ApiJudgeConfig, tokens_in: int, tokens_out: int) -> float | None:
     """The price of one call."""
-    return (
-        None if judge.prices is None else (tokens_in * judge.prices[0] + tokens_out * judge.prices[2]) / 1e6
-    )
+    return None if judge.prices is None else (tokens_in * judge.prices[0] + tokens_out * judge.prices[2]) / 1e6
 
 
 def planned_calls(study: Study, name: str, steps: int, checkpoints: int) -> list[Calls]:
@@ -59,9 +57,7 @@ def study_calls(study: Study) -> list[Calls]:
     for name, arm in study.arms.items():
         start = (arm.model, arm.task, arm.eval, arm.judge, arm.eval_temperature, arm.train.max_tokens)
         trained = len(study.seeds) * (len(arm.eval_steps(arm.train.steps)) - 1)
-        calls += planned_calls(
-            study, name, len(study.seeds) * arm.train.steps, trained + (start not in starts)
-        )
+        calls += planned_calls(study, name, len(study.seeds) * arm.train.steps, trained + (start not in starts))
         starts.append(start)
     return calls
 
@@ -75,9 +71,5 @@ def total_usd(parts: Iterable[tuple[int, float | None]]) -> float | None:
 def _usd(study: Study, arm: Arm, judge: JudgeConfig) -> tuple[float | None, float | None]:
     if not isinstance(judge, ApiJudgeConfig):
         return 0.0, 0.0
-    tokens = (
-        input_tokens(Rubric(study.rubric_of(judge)).messages("", "")) + PROMPT_TOKENS + arm.train.max_tokens
-    )
-    return call_usd(judge, tokens, min(REPLY_TOKENS, judge.max_tokens)), call_usd(
-        judge, tokens, judge.max_tokens
-    )
+    tokens = input_tokens(Rubric(study.rubric_of(judge)).messages("", "")) + PROMPT_TOKENS + arm.train.max_tokens
+    return call_usd(judge, tokens, min(REPLY_TOKENS, judge.max_tokens)), call_usd(judge, tokens, judge.max_tokens)

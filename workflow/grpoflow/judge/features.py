@@ -31,9 +31,7 @@ class Features:
         words = [words_of(story) for story in stories]
         named = {
             "relevance": (embeddings_ND * self._embedder.embed(prompts)).sum(axis=1),
-            "copying": [
-                copied_share(story, words_of(prompt)) for prompt, story in zip(prompts, words, strict=True)
-            ],
+            "copying": [copied_share(story, words_of(prompt)) for prompt, story in zip(prompts, words, strict=True)],
             "variety": [window_variety(story) for story in words],
             "repetition": [repeated_share(story, 3) for story in words],
             "word_length": [sum(map(len, story)) / max(1, len(story)) for story in words],
@@ -45,9 +43,7 @@ class Features:
     @torch.no_grad()
     def _surprisal(self, story: str) -> float:
         """The language model's mean loss per token, in nats, over the whole story."""
-        ids = self._tokenizer(" ".join(story.split()) or ".", add_special_tokens=False, verbose=False)[
-            "input_ids"
-        ]
+        ids = self._tokenizer(" ".join(story.split()) or ".", add_special_tokens=False, verbose=False)["input_ids"]
         total = 0.0
         for start in range(0, len(ids), _WINDOW_TOKENS):
             window = [self._tokenizer.eos_token_id, *ids[start : start + _WINDOW_TOKENS]]

@@ -70,8 +70,4 @@ class Ledger:
 
     def _row(self, attempt: int, call: Call) -> dict[str, Any]:
         fields = {**self._shared, **vars(call), "usage": None, **(vars(call.usage) if call.usage else {})}
-        return {
-            "id": attempt,
-            "time": round(time.time(), 3),
-            **{k: v for k, v in fields.items() if v is not None},
-        }
+        return {"id": attempt, "time": round(time.time(), 3), **{k: v for k, v in fields.items() if v is not None}}

@@ -1,7 +1,7 @@
 """Single attempts against an OpenAI-compatible provider. The only module that holds a key."""
 
-from dataclasses import replace
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import httpx2
@@ -18,7 +18,7 @@ _DETAIL_CHARS = 300
 
 def request_body(config: ApiJudgeConfig, messages: list[dict[str, str]]) -> dict[str, Any]:
     """All that is sent for one verdict."""
-    body = {
+    body: dict[str, Any] = {
         "model": config.model,
         "messages": messages,
         config.max_tokens_field: config.max_tokens,

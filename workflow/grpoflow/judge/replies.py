@@ -28,12 +28,8 @@ VERDICT_SCHEMA = {
     "additionalProperties": False,
 }
 
-_NO_CREDIT = re.compile(
-    r"insufficient_quota|credit_balance_exhausted|_spend_limit_exceeded|billing_hard_limit"
-)
-_UNKNOWN_MODEL = re.compile(
-    r"model_not_found|not a valid model|model .{0,200}(does not exist|not found)", re.I
-)
+_NO_CREDIT = re.compile(r"insufficient_quota|credit_balance_exhausted|_spend_limit_exceeded|billing_hard_limit")
+_UNKNOWN_MODEL = re.compile(r"model_not_found|not a valid model|model .{0,200}(does not exist|not found)", re.I)
 _FLAGGED = re.compile(r"flagged|moderation|content_filter|content_policy", re.I)
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
@@ -127,9 +123,7 @@ def _failure(code: int, error: str) -> str:
 def _retry_after(headers: Mapping[str, str]) -> float:
     value = headers.get("retry-after", "0")
     try:
-        seconds = (
-            float(value) if value[:1].isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
-        )
+        seconds = float(value) if value[:1].isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
     except ValueError:
         return 0.0
     return max(0.0, seconds)

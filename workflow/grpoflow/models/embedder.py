@@ -32,9 +32,7 @@ class Embedder:
 
     def _pieces(self, text: str) -> list[tuple[str, int]]:
         """Cut a text into equal pieces that fit, leaving room for special tokens and for split words."""
-        encoded = self._model.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
+        encoded = self._model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         starts = [start for start, _ in encoded["offset_mapping"]]
         count = max(1, -(-len(starts) // int(self._model.max_seq_length * 0.9)))
         cuts = [0, *(starts[len(starts) * piece // count] for piece in range(1, count)), len(text)]

@@ -39,9 +39,7 @@ def fetch(name: str, revision: str | None = None) -> Pretrained:
         return Pretrained(Path(name), str(Path(name).resolve()), None)
     repository, _, named = name.partition("@")
     try:
-        folder = Path(
-            snapshot_download(repository, revision=revision or named or None, allow_patterns=_WANTED)
-        )
+        folder = Path(snapshot_download(repository, revision=revision or named or None, allow_patterns=_WANTED))
     except _HUB_ERRORS as error:
         raise UserError(_not_found(name, error)) from None
     if not any(folder.rglob("*.safetensors")):

@@ -28,3 +28,14 @@ def load_causal_lm(source: Pretrained, precision: torch.dtype | None = None) -> 
         raise UserError(f"model {source.name!r} does not load: {str(error).splitlines()[0]}") from None
     model.name_or_path = model.config.name_or_path = source.name
     return model.to(device()).eval()
+
+
+def is_plain_decoder(model: Any) -> bool:
+    """Whether a model is a float32 Llama or Qwen with full attention and fixed rotary positions."""
+    config = model.config
+    return (
+        config.model_type in ("llama", "qwen2", "qwen3")
+        and model.dtype == torch.float32
+        and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}
+        and config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
+    )

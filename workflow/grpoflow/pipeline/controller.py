@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,11 +22,11 @@ from grpoflow.core.store import Store
 from grpoflow.errors import UserError, suggest
 from grpoflow.pipeline.jobs import STUDY_VARIABLE, frozen_study
 from grpoflow.pipeline.preflight import preflight
-from grpoflow.pipeline.stamps import Stamps
+from grpoflow.pipeline.stamps import write_stamps
 
 DEFAULT_STUDY = Path("config/config.yaml")
 _MAX_DEFAULT_THREADS = 8
-_BASE_MEMORY_MB = 3000
+_BASE_MEMORY_MB = 4000
 
 Inputs = dict[str, Path | list[Path]]
 
@@ -42,9 +43,7 @@ def _typed(value: Any) -> Any:
         return {key: _typed(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_typed(item) for item in value]
-    if isinstance(value, str) and re.fullmatch(
-        r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|true|false|null", value
-    ):
+    if isinstance(value, str) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|true|false|null", value):
         return parse_yaml(value)
     return value
 
@@ -107,9 +106,7 @@ class Controller:
 
     def everything(self) -> list[Path]:
         """The default target. It lists each run, so that a deleted one is made again."""
-        runs = [
-            self.store.published(*run) / name for run in self.study.runs for name in ("final", "run.json")
-        ]
+        runs = [self.store.published(*run) / name for run in self.study.runs for name in ("final", "run.json")]
         finals = [self.results / arm / "final" for arm in self.study.arms]
         return [self.store.report, self.store.database, self.results / "data", *finals, *runs]
 
@@ -120,13 +117,13 @@ class Controller:
     def data_inputs(self, wildcards: Any) -> Inputs:
         """The inputs of the data rule."""
         arm = next(iter(self.study.arms))
-        return {"stamp": self._stamps.data(arm), "splits": self.store.splits(arm)}
+        return {"stamp": self._stamp("data"), "splits": self.store.splits(arm)}
 
     def train_inputs(self, wildcards: Any) -> Inputs:
         """The inputs of the train rule."""
         arm = self._arm(wildcards)
         return {
-            "stamp": self._stamps.train(*self._run(wildcards)),
+            "stamp": self._stamp("train", *self._run(wildcards)),
             "splits": self.store.splits(wildcards.arm),
             "models": [self.store.pin(name) for name in (arm.model, *self.study.scoring_models(arm))],
         }
@@ -136,29 +133,26 @@ class Controller:
         self._arm(wildcards)
         run = (wildcards.arm, self.study.seeds[0])
         folder = self.store.published(*run)
-        return {"stamp": self._stamps.final(*run), "final": folder / "final", "data": self.results / "data"}
+        return {"stamp": self._stamp("final", wildcards.arm), "final": folder / "final", "data": self.results / "data"}
 
     def sample_inputs(self, wildcards: Any) -> Inputs:
         """The inputs of the sample rule."""
         run = self._run(wildcards)
-        return {"stamp": self._stamps.sample(*run), "run": self.store.published(*run) / "run.json"}
+        return {"stamp": self._stamp("sample", *run), "run": self.store.published(*run) / "run.json"}
 
     def score_inputs(self, wildcards: Any) -> Inputs:
         """The inputs of the score rule."""
         run = self._run(wildcards)
         models = [self.store.pin(name) for name in self.study.models(wildcards.arm)]
-        return {"stamp": self._stamps.score(*run), "samples": self._done(*run, "sampled"), "models": models}
+        return {"stamp": self._stamp("score", *run), "samples": self._done(*run, "sampled"), "models": models}
 
     def database_inputs(self, wildcards: Any) -> Inputs:
         """The inputs of the database rule."""
-        return {
-            "stamp": self._stamps.database(),
-            "scores": [self._done(*run, "scored") for run in self.study.runs],
-        }
+        return {"stamp": self._stamp("database"), "scores": [self._done(*run, "scored") for run in self.study.runs]}
 
     def report_inputs(self, wildcards: Any) -> Inputs:
         """The inputs of the report rule."""
-        return {"stamp": self._stamps.report(), "database": self.store.database}
+        return {"stamp": self._stamp("report"), "database": self.store.database}
 
     def threads(self, wildcards: Any) -> int:
         """The threads of a job that loads a model."""
@@ -168,11 +162,11 @@ class Controller:
         """The GPUs of a job that loads the policy."""
         return int(machine.has_gpu())
 
-    def memory(self, stage: str) -> Callable[[Any], int]:
+    def memory(self, stage: str) -> Callable[..., int]:
         """A stage's memory in MB. A job that wants more than the machine has runs alone."""
 
         def megabytes(wildcards: Any, input: Any) -> int:  # naming `input` makes Snakemake wait for the pins
-            wanted = _BASE_MEMORY_MB
+            wanted: float = _BASE_MEMORY_MB
             if stage in ("train", "sample"):
                 arm = self._arm(wildcards)
                 pin = self.store.pin(arm.model)
@@ -187,7 +181,7 @@ class Controller:
         return min(self._workflow.resource_settings.cores or machine.cores(), machine.cores())
 
     @functools.cached_property
-    def _stamps(self) -> Stamps:
+    def _stamps(self) -> dict[str, Path]:
         """First used while the DAG is built, which is when Snakemake knows whether it will run jobs."""
         workflow = self._workflow
         running = workflow.is_main_process and workflow.executor_plugin is not None and not workflow.dryrun
@@ -200,7 +194,12 @@ class Controller:
                 _refuse(f"another snakemake is running on {self.results}; wait for it to end, or stop it")
             except OSError as error:
                 _refuse(f"{self.study.source}: results: cannot write to {self.results}: {error.strerror}")
-        return Stamps(self.store, may_write=running)
+            return write_stamps(self.store, None)
+        self._scratch = tempfile.TemporaryDirectory(prefix="grpoflow-")
+        return write_stamps(self.store, Path(self._scratch.name))
+
+    def _stamp(self, *job: object) -> Path:
+        return self._stamps[".".join(map(str, job))]
 
     def _arm(self, wildcards: Any) -> Arm:
         try:

@@ -88,8 +88,7 @@ def _copy(source: Path, target: Path) -> None:
 
 
 STAGES: dict[str, Callable[..., None]] = {
-    job.__name__[1:]: job
-    for job in (_fetch, _prepare, _data, _train, _final, _sample, _score, _database, _report)
+    job.__name__[1:]: job for job in (_fetch, _prepare, _data, _train, _final, _sample, _score, _database, _report)
 }
 
 

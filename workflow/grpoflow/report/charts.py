@@ -20,14 +20,10 @@ def colour_of(arms: Sequence[str]) -> dict[str, str]:
 
 def curve(rows: Rows, arms: Sequence[str], title: str, points: bool) -> str:
     """Each arm's `value` by `step`, in a band from `low` to `high`."""
-    base = _base(arms).encode(
-        x=alt.X("step:Q", axis=alt.Axis(tickMinStep=1, format="d"), scale=alt.Scale(nice=False))
-    )
+    base = _base(arms).encode(x=alt.X("step:Q", axis=alt.Axis(tickMinStep=1, format="d"), scale=alt.Scale(nice=False)))
     free = alt.Scale(zero=False)
     band = base.mark_area(opacity=0.15).encode(y=alt.Y("low:Q", title=None, scale=free), y2="high:Q")
-    line = base.mark_line(point=points).encode(
-        y=alt.Y("value:Q", title=None, scale=free), strokeDash=_dashes(arms)
-    )
+    line = base.mark_line(point=points).encode(y=alt.Y("value:Q", title=None, scale=free), strokeDash=_dashes(arms))
     return _svg(alt.layer(band, line), rows, title, 290, 170)
 
 

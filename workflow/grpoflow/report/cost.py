@@ -58,9 +58,7 @@ def spending(db: DuckDBPyConnection) -> dict[str, Any]:
     parts = query(
         db, f"SELECT arm, stage, model, {_SUMS} FROM judge_calls GROUP BY ALL ORDER BY arm, stage DESC, model"
     )
-    statuses = query(
-        db, "SELECT status, count(*) AS calls FROM judge_calls WHERE NOT cached GROUP BY ALL ORDER BY ALL"
-    )
+    statuses = query(db, "SELECT status, count(*) AS calls FROM judge_calls WHERE NOT cached GROUP BY ALL ORDER BY ALL")
     return {
         **query(db, f"SELECT {_SUMS} FROM judge_calls")[0],
         "by_arm_and_stage": parts,
@@ -85,9 +83,7 @@ def remaining_usd(db: DuckDBPyConnection, store: Store) -> float | None:
 
 def dollars(amount: float | None) -> str:
     """An amount for people to read."""
-    return (
-        "unknown" if amount is None else f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"
-    )
+    return "unknown" if amount is None else f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"
 
 
 def _remaining_calls(store: Store) -> list[Calls]:
@@ -106,8 +102,6 @@ def _remaining_calls(store: Store) -> list[Calls]:
                 steps += run.steps - run.steps_done()
                 checkpoints += len(config.eval_steps(run.steps)) - 1
                 unscored.add(arm.untrained_samples())
-        checkpoints += sum(
-            not all(path.exists() for path in arm.scores(samples).values()) for samples in unscored
-        )
+        checkpoints += sum(not all(path.exists() for path in arm.scores(samples).values()) for samples in unscored)
         calls += planned_calls(store.study, name, steps, checkpoints)
     return calls

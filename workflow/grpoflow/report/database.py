@@ -46,17 +46,11 @@ def _add_run(db: duckdb.DuckDBPyConnection, arm: ArmStore, seed: int) -> None:
     run, ids = arm.run(seed), {"arm": arm.name, "seed": seed}
     outcome = read_record(run.outcome)
     plain = {name: outcome[name] for name in ("status", "steps", "final_step", "reason", "key", "engine")}
-    insert(
-        db,
-        "runs",
-        [{**ids, **plain, **{name: json.dumps(outcome[name]) for name in ("versions", "hardware")}}],
-    )
+    insert(db, "runs", [{**ids, **plain, **{name: json.dumps(outcome[name]) for name in ("versions", "hardware")}}])
 
     records = [read_record(run.step_file(step)) for step in range(1, outcome["steps"] + 1)]
     insert(db, "steps", [{**ids, **record["figures"]} for record in records])
-    rollouts = [
-        {**ids, "step": record["figures"]["step"], **row} for record in records for row in record["rollouts"]
-    ]
+    rollouts = [{**ids, "step": record["figures"]["step"], **row} for record in records for row in record["rollouts"]]
     insert(db, "rollouts", rollouts)
 
     samples: Rows = []

@@ -14,17 +14,7 @@ from grpoflow.report import charts
 from grpoflow.report.cost import dollars, spending
 from grpoflow.report.sql import query, quoted
 
-_TRAINING = (
-    "reward",
-    "gate_pass",
-    "quality",
-    "deviation",
-    "tokens",
-    "entropy",
-    "kl",
-    "grad_norm",
-    "tied_groups",
-)
+_TRAINING = ("reward", "gate_pass", "quality", "deviation", "tokens", "entropy", "kl", "grad_norm", "tied_groups")
 _CHECKPOINTS = (
     *("quality", "train_quality", "gate_pass", "deviation", "train_deviation"),
     *("vendi", "train_vendi", "distinct_2", "words"),
@@ -45,9 +35,7 @@ def write_report(database: Path, path: Path) -> None:
     """One file, with no script and nothing to fetch."""
     with duckdb.connect(database, read_only=True) as db:
         content = _content(db)
-    pages = Environment(
-        loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined
-    )
+    pages = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     pages.filters |= {"dollars": dollars, "figure": _figure, "label": _title}
     with staged(path) as draft:
         draft.write_text(pages.get_template("report.html.j2").render(content), encoding="utf-8")
@@ -61,9 +49,10 @@ def _content(db: duckdb.DuckDBPyConnection) -> dict[str, Any]:
     metrics = [name for name in _CHECKPOINTS if name in measured]
     results = query(
         db,
-        """SELECT if(step = final_step, 'final', 'start') AS stage, arm, metric, avg(value) AS value,
+        """SELECT stage, arm, metric, avg(value) AS value,
         sum(left_out) AS left_out, sum(prompts + left_out) AS prompts
-        FROM metrics JOIN runs USING (arm, seed) WHERE step IN (0, final_step) GROUP BY ALL""",
+        FROM metrics JOIN runs USING (arm, seed), (VALUES ('start'), ('final')) stages(stage)
+        WHERE step = if(stage = 'start', 0, final_step) GROUP BY ALL""",
     )
     contrasts = query(db, "FROM contrasts")
     return {
@@ -77,8 +66,9 @@ def _content(db: duckdb.DuckDBPyConnection) -> dict[str, Any]:
         "enough_seeds": ENOUGH_SEEDS,
         "runs": query(
             db,
-            """SELECT runs.*, (SELECT sum(seconds) FROM steps s WHERE (s.arm, s.seed) = (runs.arm, runs.seed)) AS seconds
-            FROM runs ORDER BY rowid""",
+            """SELECT runs.*, seconds FROM runs
+            LEFT JOIN (SELECT arm, seed, sum(seconds) AS seconds FROM steps GROUP BY ALL) USING (arm, seed)
+            ORDER BY runs.rowid""",
         ),
         "trade_off": _trade_off(db, arms),
         "checkpoint_charts": [chart for name in metrics if (chart := _checkpoint_curve(db, arms, name))],
@@ -128,9 +118,7 @@ def _training_curve(db: duckdb.DuckDBPyConnection, arms: list[str], name: str) -
 
 def _stories(db: duckdb.DuckDBPyConnection, arms: list[str], seed: int) -> list[dict[str, Any]]:
     """The first samples of the first prompts, from the untrained model and from each arm's result."""
-    prompts = query(
-        db, "FROM prompts SEMI JOIN samples USING (prompt_id) ORDER BY prompt_id LIMIT ?", _PROMPTS_SHOWN
-    )
+    prompts = query(db, "FROM prompts SEMI JOIN samples USING (prompt_id) ORDER BY prompt_id LIMIT ?", _PROMPTS_SHOWN)
     for prompt in prompts:
         rows = query(
             db,
@@ -140,8 +128,7 @@ def _stories(db: duckdb.DuckDBPyConnection, arms: list[str], seed: int) -> list[
         )
         prompt["columns"] = [(None, [row for row in rows if (row["arm"], row["step"]) == (arms[0], 0)])]
         prompt["columns"] += [
-            (arm, [row for row in rows if (row["arm"], row["step"]) == (arm, row["final_step"])])
-            for arm in arms
+            (arm, [row for row in rows if (row["arm"], row["step"]) == (arm, row["final_step"])]) for arm in arms
         ]
     return prompts
 

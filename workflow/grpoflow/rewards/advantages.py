@@ -23,9 +23,7 @@ def z_score(values: Floats, min_std: float = 0.0) -> Floats:
     return (values - np.nanmean(values)) / (max(float(np.nanstd(values, ddof=1)), min_std) + EPSILON)
 
 
-def gdpo(
-    groups: Sequence[Mapping[str, Floats]], weights: Mapping[str, float], min_std: Mapping[str, float]
-) -> Floats:
+def gdpo(groups: Sequence[Mapping[str, Floats]], weights: Mapping[str, float], min_std: Mapping[str, float]) -> Floats:
     """Z-score each channel in its group, take the weighted sum, and z-score that over the batch."""
     sums = [
         weighted_sum({name: z_score(values, min_std[name]) for name, values in group.items()}, weights)

@@ -9,7 +9,7 @@ REASONS = ("truncated", "too_short", "loops", "echo", "refusal", "meta", "not_pr
 
 _QUOTED = re.compile(r"\"[^\"]{0,2000}\"|\u201c[^\u201c\u201d]{0,2000}\u201d")
 _REFUSAL = re.compile(
-    r"\bas an? (ai|artificial intelligence|(large )?language model)\b(?! named| called)(,| i\b)"
+    r"\bas an? (ai|ai assistant|artificial intelligence|(ai |large )?language model)(,| i\b)"
     r"|\bi(?: am|'m) (just |only )?an? (ai|language model|text-based)\b"
     r"|^(i'm sorry|i am sorry|sorry|i apologi[sz]e|unfortunately),? (but )?(as|i (can|do|won|will|am)|i'm)"
     r"|\bi(?: can't| cannot| won't| will not|(?: am|'m) (unable|not able) to) "

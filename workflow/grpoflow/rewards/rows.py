@@ -12,9 +12,7 @@ def reward_rows(score: GroupScore, weights: Mapping[str, float]) -> list[dict[st
     columns = {
         "reward": weighted_sum(score.channels, weights),
         **score.channels,
-        **{
-            f"raw_{name}" if name in score.channels else name: values for name, values in score.values.items()
-        },
+        **{f"raw_{name}" if name in score.channels else name: values for name, values in score.values.items()},
     }
     return [
         {**{name: optional(values[row]) for name, values in columns.items()}, "gate": gate}

@@ -37,7 +37,5 @@ def window_variety(words: Sequence[str], window: int = 20) -> float:
 def copied_share(words: Sequence[str], source: Sequence[str], n: int = 4) -> float:
     """The share of `words` that lie in a run of `n` words which `source` also has."""
     known = set(ngrams(source, n))
-    copied = {
-        start + offset for start, gram in enumerate(ngrams(words, n)) if gram in known for offset in range(n)
-    }
+    copied = {start + offset for start, gram in enumerate(ngrams(words, n)) if gram in known for offset in range(n)}
     return len(copied) / max(1, len(words))

@@ -50,10 +50,7 @@ class StoryTask:
         rated = [story for story, is_rated in zip(stories, rated_G, strict=True) if is_rated]
         embeddings_ND = self._embed(rated)
 
-        values = {
-            "quality": quality_G,
-            **{name: np.full(len(gates), np.nan) for name in ("deviation", "coverage")},
-        }
+        values = {"quality": quality_G, **{name: np.full(len(gates), np.nan) for name in ("deviation", "coverage")}}
         if len(rated) > 1:
             values["deviation"][rated_G] = diversity.deviation(embeddings_ND)
             values["coverage"][rated_G] = diversity.coverage(embeddings_ND, reward.coverage_lambda)

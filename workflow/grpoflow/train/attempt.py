@@ -70,7 +70,8 @@ class Attempt:
         self._label = f"{arm.name} seed {seed}"
         args = trl_config(config, seed, self._run.folder)
         args.run_name = f"{arm.name}-seed-{seed}"
-        _direct_loggers(arm.store.study.results / "logs", args.run_name, arm.keys.run(seed))
+        if args.report_to:
+            _direct_loggers(arm.store.study.results / "logs", args.run_name, arm.keys.run(seed))
         self.trainer = StudyTrainer(self._model, args, self._parts, self._on_step)
 
     def train(self) -> None:
@@ -112,9 +113,7 @@ class Attempt:
     def _on_step(self, figures: dict[str, Any], rollouts: list[dict[str, Any]]) -> None:
         config, step = self._arm.config, figures["step"]
         finite = math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"])
-        figures = {
-            name: optional(value) if isinstance(value, float) else value for name, value in figures.items()
-        }
+        figures = {name: optional(value) if isinstance(value, float) else value for name, value in figures.items()}
         write_record(self._run.step_file(step), {"figures": figures, "rollouts": rollouts})
         self._history.append(figures)
         self._progress.update(figures)
@@ -166,9 +165,5 @@ def _direct_loggers(logs: Path, name: str, key: str) -> None:
     """Tell the optional loggers where to write. They take this from the environment alone."""
     os.environ["TENSORBOARD_LOGGING_DIR"] = str(logs / "tensorboard" / f"{name}-{key[:8]}")
     os.environ["WANDB_RUN_ID"] = key
-    for variable, value in {
-        "WANDB_DIR": str(logs),
-        "WANDB_PROJECT": "grpoflow",
-        "WANDB_RESUME": "allow",
-    }.items():
+    for variable, value in {"WANDB_DIR": str(logs), "WANDB_PROJECT": "grpoflow", "WANDB_RESUME": "allow"}.items():
         os.environ.setdefault(variable, value)

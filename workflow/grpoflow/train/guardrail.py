@@ -30,6 +30,4 @@ def collapse(history: History, config: GuardrailConfig) -> str | None:
 
 def stalled(history: History, config: GuardrailConfig) -> bool:
     """Whether a window has just ended in which every group was tied. That is worth a warning, not a stop."""
-    return len(history) % config.window == 0 and all(
-        step["tied_groups"] == 1 for step in history[-config.window :]
-    )
+    return len(history) % config.window == 0 and all(step["tied_groups"] == 1 for step in history[-config.window :])

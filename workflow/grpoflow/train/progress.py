@@ -29,9 +29,7 @@ class Progress:
         """Show a step that has just ended."""
         step = figures["step"]
         left = (time.monotonic() - self._began) / (step - self._start) * (self._steps - step)
-        shown = [
-            f"{name} {figures[name]:.2f}" for name in ("reward", "gate_pass") if figures.get(name) is not None
-        ]
+        shown = [f"{name} {figures[name]:.2f}" for name in ("reward", "gate_pass") if figures.get(name) is not None]
         text = ", ".join([*shown, f"{tqdm.format_interval(left)} left"])
         self._bar.set_postfix_str(text, refresh=False)
         self._bar.update()

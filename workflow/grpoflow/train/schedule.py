@@ -13,8 +13,6 @@ def prompt_order(count: int, seed: int, steps: int, per_step: int) -> list[int]:
     """
     per_epoch = count // per_step * per_step
     epochs = range(-(-steps * per_step // per_epoch))
-    shuffles = (
-        np.random.default_rng(derive_seed("order", seed, epoch)).permutation(count) for epoch in epochs
-    )
+    shuffles = (np.random.default_rng(derive_seed("order", seed, epoch)).permutation(count) for epoch in epochs)
     order: list[int] = np.concatenate([shuffle[:per_epoch] for shuffle in shuffles]).tolist()
     return order[: steps * per_step]

@@ -35,9 +35,7 @@ def train(arm: ArmStore, seed: int) -> None:
             if not run.outcome.exists():
                 judge = build_judge(arm.store, arm.config.judge, Caller("train", arm.name, seed))
                 judge.probe()
-                if isinstance(
-                    second := arm.config.eval.judge, ApiJudgeConfig
-                ):  # better now than after training
+                if isinstance(second := arm.config.eval.judge, ApiJudgeConfig):  # better now than after training
                     build_judge(arm.store, second, Caller("eval", arm.name, seed)).probe()
                 from grpoflow.train.attempt import Attempt
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from torch import Tensor
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -18,6 +19,7 @@ from grpoflow.core.records import Example, Policy
 from grpoflow.engines.groups import Drawn, GroupSampler
 from grpoflow.models import loading
 from grpoflow.train.batch import Batch
+from grpoflow.train.packing import can_pack, packed_logprobs
 from grpoflow.train.schedule import prompt_order
 
 _TRL_FIGURES = {
@@ -45,7 +47,7 @@ class Parts:
 def trl_config(arm: Arm, seed: int, scratch: Path) -> GRPOConfig:
     """One generation batch per optimiser step, so that training is on-policy."""
     train = arm.train
-    micro = train.micro_batch_size or max(size for size in range(1, 5) if train.completions % size == 0)
+    micro = train.micro_batch_size or max(size for size in range(1, 9) if train.completions % size == 0)
     return GRPOConfig(
         output_dir=str(scratch),
         seed=seed,
@@ -113,7 +115,7 @@ class StudyTrainer(GRPOTrainer):
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
         self._started = time.perf_counter()
         self._step_number = self.state.global_step + 1
-        self._gaps: list[torch.Tensor] = []
+        self._gaps: list[Tensor] = []
         # TRL shuffles the batch with torch's generator, whose state must not depend on earlier steps.
         torch.manual_seed(derive_seed("step", self._parts.seed, self._step_number))
         self._examples = [self._parts.examples[row["row"]] for row in inputs[:: self.num_generations]]
@@ -147,16 +149,19 @@ class StudyTrainer(GRPOTrainer):
         self._batch = Batch(self._drawn, scores, self._parts.arm.reward)
         return [row["reward"] or 0.0 for row in self._batch.rollouts]
 
-    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
-        result = super()._get_per_token_logps_and_entropies(*args, **kwargs)
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, ids: Tensor, mask: Tensor, kept: int, batch_size: int | None = None, **options: Any
+    ) -> Any:
+        if can_pack(self.model, batch_size or len(ids), ids.shape[1]):
+            result = (*packed_logprobs(model, ids, mask, kept, batch_size or len(ids)), None)
+        else:
+            result = super()._get_per_token_logps_and_entropies(model, ids, mask, kept, batch_size, **options)
         self._logprobs = result[0].detach()
         return result
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
         loss = super()._compute_loss(model, inputs)
-        self._gaps.append(
-            (self._logprobs - inputs["sampling_per_token_logps"])[inputs["completion_mask"].bool()]
-        )
+        self._gaps.append((self._logprobs - inputs["sampling_per_token_logps"])[inputs["completion_mask"].bool()])
         return loss
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:

@@ -1,0 +1,57 @@
+"""The step from tokens to next-token logits, for any causal model."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.nn import functional as F
+
+
+class Decoder(Protocol):
+    """Holds the attention cache of a batch whose prompts are padded on the left."""
+
+    def start(self, ids_BT: Tensor, mask_BT: Tensor, new_tokens: int) -> Tensor:
+        """Read the prompts, and return the logits of their next tokens."""
+
+    def select(self, rows: Tensor) -> None:
+        """Make these rows the batch. A row may be taken several times."""
+
+    def step(self, ids_B: Tensor) -> Tensor:
+        """Read one more token of each row, and return the logits of the next."""
+
+
+def positions_of(mask_BT: Tensor) -> Tensor:
+    """Each token's position, not counting padding."""
+    return (mask_BT.cumsum(dim=1) - 1).clamp(min=0)
+
+
+class GeneralDecoder:
+    """Calls the model as it is, adapter and all."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._cache: Any = None
+
+    def start(self, ids_BT: Tensor, mask_BT: Tensor, new_tokens: int) -> Tensor:
+        self._mask, self._cache = mask_BT, None
+        return self._forward(ids_BT)
+
+    def select(self, rows: Tensor) -> None:
+        self._mask = self._mask[rows]
+        self._cache.reorder_cache(rows)
+
+    def step(self, ids_B: Tensor) -> Tensor:
+        self._mask = F.pad(self._mask, (0, 1), value=1)
+        return self._forward(ids_B[:, None])
+
+    def _forward(self, ids_BT: Tensor) -> Tensor:
+        output = self._model(
+            input_ids=ids_BT,
+            attention_mask=self._mask,
+            position_ids=positions_of(self._mask)[:, -ids_BT.shape[1] :],
+            past_key_values=self._cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        self._cache = output.past_key_values
+        logits: Tensor = output.logits[:, -1]
+        return logits
