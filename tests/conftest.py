@@ -1,0 +1,68 @@
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+
+import tiny
+from grpoflow.cli import main
+from grpoflow.core.process import set_up_process
+from grpoflow.core.secrets import take_secret
+from harness import ROOT, Project
+from mock_provider import KEY, MockProvider
+
+os.environ["OMP_NUM_THREADS"] = "1"  # as in the tests' own jobs, so that both give the same bytes
+set_up_process()
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    policy, embedder = tiny.make_policy(folder / "policy"), tiny.make_embedder(folder / "embedder")
+    return {
+        "policy": policy,
+        "embedder": embedder,
+        "weights": tiny.make_judge_weights(folder / "w.json", embedder, policy),
+    }
+
+
+@pytest.fixture
+def project(tmp_path, models):
+    return Project(tmp_path / "a study [1]", models)
+
+
+@pytest.fixture
+def twin(tmp_path, models):
+    return Project(tmp_path / "twin", models)
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    take_secret.cache_clear()
+    monkeypatch.setenv("MOCK_JUDGE_KEY", KEY)
+    with MockProvider() as running:
+        yield running
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run `grpoflow` in this process, and return its exit code, stdout and stderr."""
+
+    def run(*args):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["grpoflow", *map(str, args)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return (ended.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def shared():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public reference data is not here")
+    return folder

@@ -1,0 +1,169 @@
+import json
+import runpy
+
+import jsonschema
+import pytest
+
+from grpoflow.config.document import parse_yaml
+from grpoflow.config.keys import Keys, prepare_key
+from grpoflow.config.load import load_study
+from grpoflow.errors import UserError
+from harness import ROOT
+
+BASE = "model: org/model\ntask: {kind: story, data: prompts.jsonl}\n"
+ARMS = "arms: {e0: {}}\n"
+API = "judge: {kind: api, model: m, price_in: 1, price_out: 2"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "one"}\n')
+
+    def load(text, encoding="utf-8"):
+        (tmp_path / "study.yaml").write_bytes(text.encode(encoding))
+        return load_study(tmp_path.joinpath("study.yaml").relative_to(tmp_path))
+
+    return load
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("config/*.yaml")), ids=lambda path: path.name)
+def test_shipped_studies_load_and_fit_the_schema(path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert load_study(path).arms["e1"].reward.deviation == 0.5
+    jsonschema.validate(parse_yaml(path.read_text()), json.loads((ROOT / "config/schema.json").read_text()))
+
+
+def test_the_schema_catches_a_slip_in_an_overlay():
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(
+            parse_yaml(BASE + "arms: {e0: {train: {step: 3}}}"), json.loads((ROOT / "config/schema.json").read_text())
+        )
+
+
+def test_the_reference_and_schema_are_current():
+    for path, text in runpy.run_path(str(ROOT / "scripts/write_settings.py"))["generated"]().items():
+        assert path.read_text() == text, "run `make settings`"
+
+
+def test_overlays_are_sparse_and_a_new_kind_replaces_its_block(load):
+    study = load(
+        f"{BASE}{API}}}\nreward: {{tau: 3}}\ntrain: {{learning_rate: 1e-5}}\narms:\n  no:\n"
+        "  b: {reward: {deviation: 0.5}, judge: {concurrency: 2}}\n  c: {judge: {kind: embedded}}\n"
+    )
+    a, b, c = study.arms.values()
+    assert (a.reward.deviation, b.reward.deviation, b.reward.tau, b.train.learning_rate) == (0, 0.5, 3, 1e-5)
+    assert (b.judge.model, b.judge.concurrency, c.judge.kind) == ("m", 2, "embedded")
+    assert [(pair.arm, pair.baseline) for pair in study.contrasts] == [("b", "no"), ("c", "no")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it(load, encoding):
+    assert load((BASE + ARMS).replace("\n", "\r\n"), encoding) == load(BASE + ARMS)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (ARMS + "trian: {}", "study.yaml:4: trian: unknown key; did you mean 'train'?"),
+        (
+            "arms:\n  e1:\n    reward: {devation: 1}",
+            ":5: arms.e1.reward.devation: unknown key; did you mean 'deviation'",
+        ),
+        (ARMS + "train:\n  steps: 1\n  steps: 2", ":6: train.steps: duplicate key, first set on line 5"),
+        (ARMS + "train: {group_size: 1}", "train.group_size: should be greater than or equal to 2; found 1"),
+        (ARMS + "train: {steps: true}", "train.steps: should be a valid integer"),
+        (ARMS + "train: {beta: .nan}", "train.beta: should be a finite number"),
+        (ARMS + "train: 3", "train: should be a block"),
+        (ARMS + "engine: {kind: troch}", "engine.kind: 'troch' is not known; did you mean 'torch'?"),
+        (ARMS + "judge: {kind: apii}", "judge.kind: 'apii' is not known; did you mean 'api'?"),
+        (ARMS + "judge: {kind: api}", "judge.model: is required"),
+        (ARMS + "eval: {every: 7}", "eval.every: must be a multiple of train.save_every (5)"),
+        (ARMS + "reward: {quality: 0}", "nothing would be learned"),
+        (ARMS + "seeds: [1, 1]", "seeds: lists a seed twice"),
+        (ARMS + "contrasts: [{arm: e00, baseline: e0}]", "contrasts.0.arm: no arm 'e00'; did you mean 'e0'?"),
+        (ARMS + "embedder: ./nowhere", "embedder: ./nowhere is neither a folder nor a Hub name"),
+        (ARMS + "judge: {kind: api, model: m, budget_usd: 5}", "budget_usd needs price_in and price_out"),
+        (ARMS + API + ", api_key_env: sk-abc}", "should be the name of an environment variable"),
+        (ARMS + API + ", base_url: 'https://me:pw@host/v1'}", "must hold no password"),
+        (
+            API + ", budget_usd: 5}\narms: {a: {}, b: {judge: {budget_usd: 6}}}",
+            "arms.b.judge.budget_usd: a study has one",
+        ),
+        ("arms: {e0: {task: {data: prompt.jsonl}}}", "arms.e0.task.data: prompt.jsonl: no such file"),
+        ("arms: {e0: {task: {template: Hello}}}", "arms.e0.task.template: must contain {prompt}"),
+        ("arms: {e0: {task: {template: {prompt}}}}", "arms.e0.task.template: should be a valid string"),
+        ("arms: {e0: {seeds: [1]}}", "arms.e0.seeds: is shared by all arms"),
+        ("arms: {../up: {}}", "an arm's name is"),
+        ("arms: {Data: {}}", "this name is taken"),
+        ("arms: {}", "arms: "),
+        ("arms: [e0", "not valid YAML"),
+        (ARMS + "x: " + "[" * 500 + "]" * 500, "not valid YAML"),
+        (
+            ARMS + "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            "with aliases",
+        ),
+    ],
+    ids=lambda value: value[-40:],
+)
+def test_mistakes_get_one_line_naming_the_file_and_key(load, text, message):
+    with pytest.raises(UserError) as refusal:
+        load(BASE + text)
+    assert message in str(refusal.value)
+    assert str(refusal.value).startswith("study.yaml")
+    assert "\n" not in str(refusal.value)
+    assert "sk-abc" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("rubric", "message"),
+    [("Rate it.", "must contain"), ("{{ completon }}", "did you mean 'completion'"), ("\n{% if", "r.j2:2")],
+)
+def test_a_faulty_rubric_is_refused(load, tmp_path, rubric, message):
+    (tmp_path / "r.j2").write_text(rubric)
+    with pytest.raises(UserError, match=message):
+        load(BASE + ARMS + API + ", rubric: r.j2}")
+
+
+def keys_of(study):
+    arm = study.arms["e0"]
+    keys = Keys(study, arm, "rows", str)
+    samples = keys.samples("checkpoint")
+    return {
+        "prepare": prepare_key(study, arm),
+        "checkpoints": keys.checkpoints(42),
+        "run": keys.run(42),
+        "samples": samples,
+        "scores": keys.scores(samples, arm.opinions[""]),
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "renewed"),
+    [
+        ("{judge: {concurrency: 3, budget_usd: 9, price_in: 7, timeout: 5, api_key_env: OTHER}}", ""),
+        ("{resources: {threads: 1}, logging: {wandb: true}, train: {learning_rate: 0.0003, beta: 0}}", ""),
+        ("{train: {steps: 40}}", "run"),
+        ("{reward: {deviation: 0.5}}", "checkpoints run"),
+        ("{eval: {samples: 6}}", "samples scores"),
+        ("{eval: {judge: {kind: api, model: second}}}", "scores"),
+        ("{judge: {model: other}}", "checkpoints run scores"),
+        ("{task: {min_words: 9}}", "checkpoints run scores"),
+        ("{task: {system: Be brief.}}", "prepare checkpoints run samples scores"),
+    ],
+)
+def test_a_key_changes_only_with_what_affects_its_stage(load, change, renewed):
+    before, after = (keys_of(load(f"{BASE}{API}}}\narms: {{e0: {arm}}}")) for arm in ("{}", change))
+    assert [stage for stage in before if before[stage] != after[stage]] == renewed.split()
+
+
+def test_keys_stay_the_same_from_release_to_release(load, tmp_path):
+    """If these change, every stored run is orphaned. Only raising a stage's version may do that."""
+    (tmp_path / "r.j2").write_text("{{ completion }}")
+    assert keys_of(load(BASE + ARMS + API + ", rubric: r.j2}")) == {
+        "checkpoints": "e227f16527df36343306ff1e",
+        "prepare": "214f4506e9ce420e56b76fec",
+        "run": "a478bfec7ae9690690229ffa",
+        "samples": "79e8e89e072aa080b65e19c1",
+        "scores": "075205af59957839ac4349e5",
+    }

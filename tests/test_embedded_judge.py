@@ -1,0 +1,46 @@
+"""The shipped weights, with their real embedder and language model."""
+
+import runpy
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy.stats import spearmanr
+
+from grpoflow.config.inputs import SHIPPED_WEIGHTS
+from grpoflow.config.judges import JudgeWeights
+from grpoflow.judge.embedded import scores
+from grpoflow.judge.features import Features
+from grpoflow.models.fetch import fetch
+from harness import ROOT
+
+pytestmark = pytest.mark.slow
+WEIGHTS = JudgeWeights.model_validate_json(SHIPPED_WEIGHTS.read_bytes())
+script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/fit_judge.py")))
+STORIES = script.read_reference(ROOT / "scripts/judge_reference.jsonl")
+
+
+@pytest.fixture(scope="module")
+def features():
+    return Features(fetch(WEIGHTS.embedder), fetch(WEIGHTS.language_model))
+
+
+@pytest.mark.parametrize("spoil", [script.shuffled, script.looped, script.doubled, script.halved])
+def test_a_story_beats_its_spoiled_copy(features, spoil):
+    assert script.preference(WEIGHTS, features, STORIES[::3], spoil) >= 0.9
+
+
+def test_the_policys_stories_spread_over_the_scale_and_shortness_does_not_pay(features):
+    measured = features.measure(STORIES)
+    low, middle, high = np.percentile(scores(WEIGHTS, *measured), [10, 50, 90])
+    assert low < 3 < 4.5 < middle < 5.5 < 7 < high
+    assert 0 <= spearmanr(scores(WEIGHTS, *measured), measured[1]["length"]).statistic < 0.4
+
+
+@pytest.mark.reference
+def test_agreement_with_people_and_that_the_script_gives_the_shipped_weights(features, shared):
+    items, ratings = script.read_rated(shared / "hanna/rated_stories.jsonl")
+    rated, reference = features.measure(items), features.measure(STORIES)
+    assert script.cross_validate([prompt for prompt, _ in items], rated, ratings, reference) >= 0.40
+    refitted = script.fit(rated, ratings, reference)
+    np.testing.assert_allclose(scores(refitted, *reference), scores(WEIGHTS, *reference), atol=0.02)

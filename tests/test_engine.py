@@ -1,0 +1,96 @@
+"""The renderer, the embedder and the torch engine."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import GenerationConfig
+
+import tiny
+from grpoflow.adapters import build_adapter
+from grpoflow.config.settings import EngineConfig, LoraAdapterConfig, StoryTaskConfig
+from grpoflow.core.records import Policy, Request, Sample, Sampling
+from grpoflow.engines import build_engine
+from grpoflow.models.embedder import load_embedder
+from grpoflow.models.fetch import fetch
+from grpoflow.models.loading import load_causal_lm
+from grpoflow.models.renderer import Renderer
+
+SAMPLING = Sampling(max_tokens=12, temperature=0.7, stop_ids=frozenset({1, 5, 6}))
+REQUESTS = [Request(prompt, seed) for prompt in ((9,), (7, 8, 9, 10, 11), (12, 13)) for seed in range(5)]
+TASK = StoryTaskConfig(data="unused", system=None, template="{prompt}")
+
+
+def trained(folder, architecture):
+    """A tiny model whose adapter is not the identity."""
+    adapter = build_adapter(LoraAdapterConfig(rank=2), None)
+    model = adapter.build(load_causal_lm(fetch(str(tiny.make_policy(folder, architecture))), torch.float32)).eval()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 0.02)
+    return model, adapter
+
+
+def generate(model, adapter, requests, sampling=SAMPLING, batch_size=64):
+    engine = build_engine(EngineConfig(kind="torch", batch_size=batch_size), model, adapter)
+    return sorted(engine.generate(requests, Policy(0), sampling), key=lambda sample: sample.index)
+
+
+def plain_logprobs(model, ids):
+    with torch.no_grad():
+        return (model(torch.tensor([ids], device=model.device)).logits[0].cpu() / SAMPLING.temperature).log_softmax(-1)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2"])
+def test_log_probs_equal_a_plain_forward_pass(tmp_path, architecture):
+    model, adapter = trained(tmp_path, architecture)
+    samples = generate(model, adapter, REQUESTS)
+    assert {sample.truncated for sample in samples} == {True, False}
+    for request, sample in zip(REQUESTS, samples, strict=True):
+        expected = plain_logprobs(model, [*request.prompt_ids, *sample.token_ids])[len(request.prompt_ids) - 1 : -1]
+        np.testing.assert_allclose(sample.logprobs, expected[range(len(expected)), sample.token_ids], atol=1e-4)
+        assert sample.truncated == (sample.token_ids[-1] not in SAMPLING.stop_ids)
+        assert not SAMPLING.stop_ids & set(sample.token_ids[:-1])
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(tmp_path):
+    model, adapter = trained(tmp_path, "llama")
+    together = [sample.token_ids for sample in generate(model, adapter, REQUESTS)]
+    torch.manual_seed(99)
+    assert [sample.token_ids for sample in generate(model, adapter, REQUESTS[::-1], batch_size=2)] == together[::-1]
+    assert len({tuple(tokens) for tokens in together[:5]}) == 5
+
+
+def test_tokens_follow_the_tempered_distribution(tmp_path):
+    model, adapter = trained(tmp_path, "llama")
+    requests = [Request((7, 8), seed) for seed in range(6000)]
+    samples = generate(model, adapter, requests, Sampling(1, SAMPLING.temperature, frozenset()), 1000)
+    expected = plain_logprobs(model, [7, 8])[-1].double().softmax(-1).numpy()
+    counts = np.bincount([sample.token_ids[0] for sample in samples], minlength=len(expected))
+    assert chisquare(counts, expected * len(requests)).pvalue > 0.01
+    assert chisquare(counts).pvalue < 1e-9
+
+
+def test_every_end_of_turn_id_stops_and_a_base_model_gets_a_template(tmp_path):
+    tiny.make_policy(tmp_path, chat=False)
+    GenerationConfig(eos_token_id=[3, 4]).save_pretrained(tmp_path)
+    renderer = Renderer(fetch(str(tmp_path)), TASK)
+    assert renderer.stop_ids == {1, 3, 4}
+    chat = [{"role": "user", "content": "cat"}]
+    assert (
+        renderer.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        == "User: cat\n\nAssistant:"
+    )
+    assert renderer.completion(Sample(0, [6, 7, 3], [], truncated=False)).text == "cat dog"
+
+
+def test_thinking_that_the_template_opens_is_not_the_answer(tmp_path):
+    (tiny.make_policy(tmp_path) / "chat_template.jinja").write_text(tiny.CHAT_TEMPLATE + " <think>\n")
+    assert Renderer(fetch(str(tmp_path)), TASK).completion(Sample(0, [6, 7, 1], [], truncated=False)).answer == ""
+
+
+def test_the_embedder_reads_past_its_length_limit(models):
+    opening = "the cat sang " * 30
+    same, other, short = load_embedder(models["embedder"]).embed([opening * 2, opening + "dog ran home " * 30, "cat"])
+    assert same @ other < 0.95
+    assert np.linalg.norm(short) == pytest.approx(1)

@@ -1,0 +1,121 @@
+"""The formulas of docs/methods.md, against its worked group."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpoflow.config.settings import Arm
+from grpoflow.core.records import Completion, Example, Group
+from grpoflow.evaluate.statistics import paired_interval
+from grpoflow.rewards import diversity
+from grpoflow.rewards.advantages import gdpo
+from grpoflow.tasks.story import StoryTask
+
+WORKED = np.array([[1, 0, 0], [1, 0, 0], [0.6, 0.8, 0], [0, 0, 1]])
+E1 = {"quality": 1.0, "deviation": 0.5, "coverage": 0.0}
+NO_LEAST = dict.fromkeys(E1, 0.0)
+FAILED = "failed"
+
+
+def scored(qualities, embeddings=WORKED):
+    """Score a group whose stories have these qualities: a number, FAILED, or None for no verdict."""
+
+    class Given:
+        def rate(self, items, step):
+            return [qualities[int(story.split()[1])] for _, story in items]
+
+    task = {"data": "unused", "min_words": 1, "min_sentences": 0}
+    arm = Arm.model_validate({"model": "m", "task": task, "reward": {"coverage_lambda": 1}, "eval": {"set_size": 4}})
+    stories = [Completion(f"Storybook {row} begins", quality == FAILED) for row, quality in enumerate(qualities)]
+    task = StoryTask(arm, Given(), lambda texts: embeddings[[int(text.split()[1]) for text in texts]])
+    return task.score([Group(Example("id", "prompt"), stories)], 1)[0]
+
+
+def close(values, expected):
+    np.testing.assert_allclose(values, expected, atol=5e-5)
+
+
+def test_worked_group():
+    score = scored([8, 6, 7, 4, FAILED])
+    close(score.values["deviation"], [0.4667, 0.4667, 0.6, 1.0, np.nan])
+    close(score.values["coverage"], [0.3719, 0.3719, 0.5653, 0.6931, np.nan])
+    close(score.channels["quality"], [8, 6, 7, 4, 2.2922])
+    close(score.channels["deviation"], [0.4667, 0.4667, 0.6, 0.6333, 0.3790])
+    close(gdpo([score.channels], E1, NO_LEAST), [0.7357, 0.0270, 0.8991, -0.0345, -1.6272])
+    close(score.metrics["vendi"], 2.4751)
+    assert score.metrics["gate_pass"] == pytest.approx(0.8)
+    assert score.metrics["quality"] == 6.25
+
+
+def test_tau_caps_only_a_poor_story_that_is_above_the_mean():
+    close(scored([1, 6, 7, 5]).channels["deviation"], [0.4667, 0.4667, 0.6, 1.0])
+
+
+@pytest.mark.parametrize("passing", [[7], [0], [9.9, 9.9, 9.9]])
+def test_a_failure_is_strictly_lowest_when_the_rest_are_tied(passing):
+    advantages = gdpo([scored([*passing, FAILED]).channels], E1, NO_LEAST)
+    assert advantages[-1] < min(advantages[:-1]) - 0.5
+
+
+def test_diversity_is_silent_with_one_passing_story():
+    score = scored([7, FAILED, FAILED])
+    assert score.channels["deviation"].tolist() == score.channels["coverage"].tolist() == [0, 0, 0]
+    assert score.metrics["deviation"] is None
+
+
+@pytest.mark.parametrize("qualities", [[FAILED] * 4, [9.9] * 7])
+def test_a_tied_batch_has_advantages_of_exactly_zero(qualities):
+    channels = scored(qualities, np.tile([0.6, 0.8, 0], (7, 1))).channels
+    assert not gdpo([channels, channels], dict.fromkeys(E1, 1.0), NO_LEAST).any()
+
+
+def test_a_row_without_a_verdict_changes_no_other_row():
+    with_gap = gdpo([scored([8, 6, 7, 4, FAILED, None]).channels], E1, NO_LEAST)
+    close(with_gap, [0.7357, 0.0270, 0.8991, -0.0345, -1.6272, np.nan])
+
+
+def test_min_std_keeps_a_tiny_difference_tiny():
+    groups = [{"quality": np.array([0.70, 0.71])}, {"quality": np.array([0.0, 1.0])}]
+    plain, floored = (gdpo(groups, {"quality": 1.0}, {"quality": least}) for least in (0.0, 0.5))
+    assert plain[1] / plain[3] > 0.95
+    assert floored[1] / floored[3] < 0.02
+
+
+def test_set_measures_use_a_fixed_number_of_stories():
+    more = np.vstack([WORKED, [[0, 1, 0]]])
+    close(scored([8, 6, 7, 4, 5], more).metrics["vendi"], 2.4751)
+    assert scored([8, 6, 7, FAILED]).metrics["vendi"] is None
+    assert diversity.distinct([["a", "b", "c"], ["a", "b", "d"]], 2) == 0.75
+
+
+@given(st.integers(0, 2**32), st.integers(2, 8), st.floats(0.01, 2))
+def test_coverage_is_the_drop_in_log_determinant(seed, size, ridge):
+    vectors = np.random.default_rng(seed).normal(size=(size, 5))
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    def logdet(rows):
+        return np.linalg.slogdet(rows @ rows.T + ridge * np.eye(len(rows)))[1]
+
+    close(diversity.coverage(vectors, ridge), [logdet(vectors) - logdet(np.delete(vectors, i, 0)) for i in range(size)])
+
+
+@given(st.lists(st.one_of(st.floats(0, 10), st.just(FAILED)), min_size=2, max_size=4))
+def test_no_failed_story_beats_a_passing_one(qualities):
+    advantages = gdpo([scored(qualities).channels], E1, NO_LEAST)
+    failed = np.array([quality == FAILED for quality in qualities])
+    assert advantages[failed].max(initial=-np.inf) < advantages[~failed].min(initial=np.inf)
+
+
+def test_worked_interval():
+    interval = paired_interval(np.array([[0.1, 0.3, 0.2, 0], [0.2, 0.5, 0.1, 0.2], [0, 0.2, 0.1, 0.1]]))
+    close([interval.estimate, interval.se, interval.low, interval.high], [0.1667, 0.0714, -0.0169, 0.3502])
+    assert interval.df == pytest.approx(4.993, abs=1e-3)
+
+
+def test_interval_with_few_seeds_or_prompts():
+    one_seed = paired_interval(np.array([[1.0, np.nan, 3.0]]))
+    assert (one_seed.estimate, one_seed.se, one_seed.df, one_seed.prompts) == (2, 1, 1, 2)
+    assert paired_interval(np.array([[1.0]])).low is None
+    assert paired_interval(np.array([[np.nan]])) is None
+    assert paired_interval(np.zeros((3, 4))).high == 0

@@ -1,0 +1,189 @@
+"""Training on a tiny model, stage by stage in this process."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+
+from grpoflow.config.settings import GuardrailConfig
+from grpoflow.errors import UserError
+from grpoflow.judge import Caller, build_judge
+from grpoflow.train import guardrail
+from grpoflow.train.attempt import Attempt
+from grpoflow.train.schedule import prompt_order
+from tiny import PROMPTS
+
+
+def test_reward_rises(project):
+    project.edit(train={"steps": 30, "save_every": 30}, eval={"every": 30}).run()
+    [(early, late)] = project.sql("SELECT avg(reward) FILTER (step <= 5), avg(reward) FILTER (step > 25) FROM steps")
+    (before,), (after,) = project.sql("SELECT value FROM metrics WHERE metric = 'gate_pass' ORDER BY step")
+    assert late > early + 1
+    assert after > before + 0.3
+
+
+def test_each_step_records_its_figures_and_rollouts(project):
+    records = project.edit(train={"beta": 0.05, "gradient_checkpointing": True}).run("train").records()
+    first, last = records[0]["figures"], records[-1]["figures"]
+    assert [len(record["rollouts"]) for record in records] == [16] * 4
+    assert first["kl"] == pytest.approx(0, abs=1e-6)
+    assert last["kl"] > 1e-3
+    assert last["logprob_gap"] < 1e-4
+    assert min(last["entropy"], last["grad_norm"], last["tokens"], first["coverage"] + 10) > 0
+    assert last["clip_ratio"] == 0
+    assert sum(share for name, share in first.items() if name.startswith("gate_")) == 1
+    model = AutoPeftModelForCausalLM.from_pretrained(project.results / "e0/seed-42/final")
+    assert all(parameter.any() for name, parameter in model.named_parameters() if "lora_B" in name)
+
+
+def test_arms_share_their_first_rollouts_and_then_part(project):
+    project.edit(arms={"e1": {"reward": {"deviation": 0.5}}, "same": {}}).run()
+    e0, e1 = (
+        [[row["completion"] for row in step["rollouts"]] for step in project.records(arm)] for arm in ("e0", "e1")
+    )
+    assert e0[0] == e1[0]
+    assert project.adapter("e1") != project.adapter("e0") == project.adapter("same")
+    assert project.sql("SELECT DISTINCT estimate FROM contrasts WHERE arm = 'same'") == [(0,)]
+    assert len(list(project.results.glob("store/samples/*.json"))) == 1 + 2 * 2
+
+
+def test_the_gradient_is_the_advantage_weighted_log_likelihood_of_judged_rows(project, monkeypatch):
+    """Worked out here without TRL, with one verdict withheld."""
+    arm = project.prepare().arm("e0")
+    judge = build_judge(arm.store, arm.config.judge, Caller("test"))
+    monkeypatch.setattr(judge, "rate", lambda items, step, rate=judge.rate: [None, *rate(items, step)[1:]])
+    trainer = Attempt(arm, 42, judge).trainer
+    trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+
+    class Compared(Exception):
+        pass
+
+    def compare(model):
+        batch, total, tokens = trainer._batch, 0, 0
+        rows = [(drawn.prompt_ids, sample.token_ids) for drawn in batch.drawn for sample in drawn.samples]
+        assert np.isnan(batch.advantages).sum() == 1
+        for (prompt, completion), advantage in zip(rows, batch.advantages, strict=True):
+            if not np.isnan(advantage):
+                logits = model(torch.tensor([[*prompt, *completion]], device=model.device)).logits[
+                    0, len(prompt) - 1 : -1
+                ]
+                total -= advantage * logits.log_softmax(-1)[range(len(completion)), completion].sum()
+                tokens += len(completion)
+        for parameter, expected in zip(trainable, torch.autograd.grad(total / tokens, trainable), strict=True):
+            torch.testing.assert_close(parameter.grad, expected, atol=1e-5, rtol=1e-3)
+        assert any(parameter.grad.any() for parameter in trainable)
+        raise Compared
+
+    monkeypatch.setattr(trainer, "_clip_grad_norm", compare)
+    with pytest.raises(Compared):
+        trainer.train()
+
+
+def test_an_extended_run_equals_an_unbroken_one_across_epochs(project, twin):
+    for each in (project, twin):
+        each.write_prompts(PROMPTS[:8])
+        each.edit(train={"steps": 8, "beta": 0.02})
+    twin.run("train")
+    first = project.edit(train={"steps": 3}).run("train").trained()
+    project.edit(train={"steps": 8}).run("train")
+    assert project.adapter() == twin.adapter()
+    assert project.records() == twin.records()
+    assert len(set(project.trained().values()) - set(first.values())) == 5
+
+
+def test_a_shortened_run_takes_an_existing_checkpoint(project):
+    first = project.edit(train={"steps": 8}).run("train").trained()
+    project.edit(train={"steps": 2}).run("train")
+    assert set(project.trained().values()) == set(first.values())
+    assert project.outcome()["steps"] == len(project.records()) == 2
+
+
+def test_a_torn_checkpoint_falls_back_to_the_one_before(project):
+    whole, before = project.run("train").adapter(), project.trained()
+    run = project.store.arm("e0").run(42)
+    run.outcome.unlink()
+    (run.weights(4) / "adapter_model.safetensors").write_bytes(whole[:100])
+    assert project.run("train").adapter() == whole
+    assert sorted(int(path.stem) for path, time in project.trained().items() if time != before[path]) == [3, 4]
+
+
+def test_keep_thins_weights_and_only_the_last_two_keep_the_optimiser(project):
+    project.edit(train={"steps": 7, "save_every": 1, "keep": 3}, eval={"every": 3}).run("train")
+    run = project.store.arm("e0").run(42)
+    assert run.saved_steps() == [0, 3, 6, 7]
+    assert [step for step in run.saved_steps() if (run.state(step) / "optimizer.pt").exists()] == [6, 7]
+
+
+def test_a_diverged_run_is_stopped_and_keeps_sound_weights(project):
+    outcome = project.edit(train={"learning_rate": 1e30, "save_every": 1}).run().outcome()
+    assert (outcome["status"], outcome["final_step"]) == ("stopped", 0)
+    assert project.sql("SELECT status, reason FROM runs") == [("stopped", outcome["reason"])]
+    assert "diverged" in (project.results / "report.html").read_text()
+
+
+def test_a_guardrail_stop_keeps_the_checkpoint_before_the_failing_window(project, monkeypatch):
+    monkeypatch.setattr(guardrail, "collapse", lambda history, config: "it fell" if len(history) == 7 else None)
+    outcome = project.edit(train={"steps": 20}, guardrail={"window": 3}).run().outcome()
+    assert (outcome["status"], outcome["steps"], outcome["final_step"]) == ("stopped", 7, 4)
+    assert project.sql("SELECT max(step) FROM metrics") == [(4,)]
+    assert "guardrail at step 7: it fell" in (project.results / "report.html").read_text()
+
+
+def history(first, last, steps=25):
+    names = ("gate_pass", "deviation", "quality")
+    return [dict(zip(names, figures, strict=True)) for figures in [first] * 25 + [last] * steps]
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "reason"),
+    [
+        ((0.9, 0.5, 6), (0.5, 0.5, 6), "gate pass fell from 0.90 to 0.50"),
+        ((0.9, 0.5, 6), (0.0, None, None), "gate pass fell from 0.90 to 0.00"),
+        ((0.9, 0.5, 6), (0.9, 0.6, 4.5), "deviation rose from 0.50 to 0.60 while quality fell from 6.0 to 4.5"),
+        ((0.9, 0.5, 6), (0.6, 0.5, 6), None),
+        ((0.3, 0.5, 6), (0.1, 0.5, 6), None),
+        ((0.9, 0.5, 6), (0.9, 0.6, 5.5), None),
+        ((0.9, 0.5, 6), (0.9, 0.5, 2), None),
+    ],
+)
+def test_guardrail(first, last, reason):
+    assert guardrail.collapse(history(first, last), GuardrailConfig()) == reason
+    assert guardrail.collapse(history(first, last, steps=24), GuardrailConfig()) is None
+    assert guardrail.collapse(history(first, last), GuardrailConfig(enabled=False)) is None
+
+
+def test_tied_groups_warn_and_do_not_stop(project, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("grpoflow"), "handlers", [caplog.handler])
+    assert project.edit(task={"min_words": 99}, guardrail={"window": 2}).run().outcome()["status"] == "finished"
+    assert "every group of the last 2 steps was tied" in caplog.text
+    assert "no diversity to show" in (project.results / "report.html").read_text()
+
+
+def test_each_epoch_is_a_new_shuffle_without_repeats():
+    order = prompt_order(7, seed=1, steps=6, per_step=2)
+    assert len(set(order[:6])) == len(set(order[6:])) == 6
+    assert order[:6] != order[6:]
+    assert prompt_order(7, 1, 4, 2) == order[:8] != prompt_order(7, 2, 4, 2)
+
+
+def test_too_few_prompts_for_a_step(project):
+    project.write_prompts(PROMPTS[:3])
+    with pytest.raises(UserError, match="leaves only 1 training prompts"):
+        project.run("train")
+
+
+def test_wandb_offline_and_tensorboard(project):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    project.env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONFIG_DIR": str(project.folder)}
+    project.edit(logging={"wandb": True, "tensorboard": True}).prepare()
+    project.snakemake(project.results / "e0/seed-42/run.json")
+    [events] = project.results.glob("logs/tensorboard/e0-seed-42-*")
+    logged = [event.value for event in EventAccumulator(str(events)).Reload().Scalars("train/reward")]
+    assert logged == pytest.approx([record["figures"]["reward"] for record in project.records()])
+    [offline] = project.results.glob("logs/wandb/offline-run-*/*.wandb")
+    assert b"train/gate_pass" in offline.read_bytes()
+    assert json.dumps(project.outcome()["config"]["logging"]) == '{"wandb": true, "tensorboard": true}'

@@ -1,0 +1,156 @@
+"""The real DAG, run by Snakemake in a folder that `grpoflow init` made."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import datasets
+import duckdb
+import pytest
+
+from grpoflow.core import machine
+from harness import wait_for
+from tiny import PROMPTS
+
+NOTHING = "Nothing to be done"
+E1 = {"e1": {"reward": {"deviation": 0.5}}}
+
+
+def trained_arms(output):
+    return sorted(set(re.findall(r"(\S+) seed 42: step \d", output)))
+
+
+def planned(project, *args):
+    """The rules that a dry run would run."""
+    return set(re.findall(r"^(?:local)?rule (\w+):", project.snakemake("--dry-run", *args), re.MULTILINE))
+
+
+def files(project):
+    return {
+        path: path.stat().st_mtime_ns for path in project.results.rglob("*") if path.is_file() and path.name[0] != "."
+    }
+
+
+def test_a_study_runs_and_only_what_changed_reruns(project):
+    project.edit(arms=E1)
+    finals = [project.results / arm / "final" for arm in ("e0", "e1")]
+
+    assert trained_arms(project.snakemake(finals[1])) == ["e1"]
+    assert not finals[0].exists()
+    assert not list(project.results.glob("store/samples/*"))
+    assert trained_arms(project.snakemake()) == ["e0"]
+    assert project.sql("SELECT arm, seed, status, steps FROM runs") == [
+        ("e0", 42, "finished", 4),
+        ("e1", 42, "finished", 4),
+    ]
+    counts = [project.sql(f"SELECT count(*) FROM {table}")[0][0] for table in ("steps", "rollouts", "samples")]
+    assert counts == [2 * 4, 2 * 4 * 16, 2 * 3 * 4 * 8]
+    assert project.sql("SELECT DISTINCT step FROM metrics ORDER BY step") == [(0,), (2,), (4,)]
+    assert project.sql("SELECT count(*) FROM rollouts JOIN samples USING (prompt_id)") == [(0,)]
+    assert project.sql("SELECT DISTINCT arm, baseline FROM contrasts") == [("e1", "e0")]
+    assert project.sql("SELECT stage, sum(cost_usd) FROM judge_calls GROUP BY ALL ORDER BY ALL") == [
+        ("eval", 0),
+        ("train", 0),
+    ]
+    assert sum(map(len, datasets.load_from_disk(project.results / "data").values())) == len(PROMPTS)
+    assert {"adapter_config.json", "tokenizer.json", "README.md"} <= {path.name for path in finals[0].iterdir()}
+    assert (project.results / "report.html").read_text().count("<svg") > 10
+
+    before, original = files(project), project.adapter("e1")
+    assert NOTHING in project.snakemake()
+    project.data.touch()
+    project.config.write_text("# a comment\n" + project.config.read_text())
+    assert NOTHING in project.snakemake()
+    assert planned(project, "--config", "train={learning_rate: 1e-3}") >= {"train", "report"}
+    assert files(project) == before
+
+    project.edit(eval={"every": 4})
+    assert planned(project) == {"sample", "score", "database", "report", "all"}
+    with duckdb.connect(project.results / "study.duckdb", read_only=True):  # a notebook left open
+        assert trained_arms(project.snakemake()) == []
+    assert project.sql("SELECT DISTINCT step FROM metrics ORDER BY step") == [(0,), (4,)]
+
+    project.edit(arms={"e1": {"reward": {"deviation": 2.0}}})
+    assert trained_arms(project.snakemake(*finals)) == ["e1"]
+    assert project.adapter("e1") != original
+
+    steps = project.edit(arms=E1).trained()
+    project.snakemake(*finals)
+    assert project.trained() == steps
+    assert (finals[1] / "adapter_model.safetensors").read_bytes() == original
+
+    project.edit(arms={"e2": {"reward": {"coverage": 0.5}}})
+    assert trained_arms(project.snakemake(*finals, project.results / "e2/final")) == ["e2"]
+
+    project.write_prompts(["the moon never slept", *PROMPTS[1:]])
+    assert trained_arms(project.snakemake(*finals)) == ["e0", "e1"]
+
+
+def test_a_killed_run_carries_on_and_a_second_controller_is_refused(project, twin):
+    for each in (project, twin):
+        each.edit(train={"steps": 40}).prepare()
+    target, run = project.results / "e0/final", project.store.arm("e0").run(42)
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    controller = project.start("snakemake", target, "--cores", "2", start_new_session=True, **quiet)
+    try:
+        wait_for(run.step_file(7).exists)
+        os.killpg(controller.pid, signal.SIGSTOP)
+        assert "another snakemake is running" in project.snakemake(ok=False)
+    finally:
+        os.killpg(controller.pid, signal.SIGKILL)
+        controller.wait()
+    assert not run.outcome.exists()
+    saved = run.saved_steps()[-1]
+    assert f"carrying on from step {saved}" in project.snakemake(target)
+    assert project.adapter() == twin.run("train").adapter()
+    assert project.records() == twin.records()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda p: p.edit(train={"stepz": 1}), "train.stepz: unknown key; did you mean 'steps'?"),
+        (lambda p: p.data.write_text('{"promt": "a"}'), "prompts.jsonl:1: no column 'prompt'; did you mean 'promt'?"),
+        (lambda p: p.data.write_text(""), "prompts.jsonl: the file has no rows"),
+        (lambda p: p.edit(model="nobody/no-such-model"), "config.yaml: model 'nobody/no-such-model' is not a folder"),
+        (lambda p: None, "arms: no arm 'e00'; did you mean 'e0'?"),
+    ],
+)
+def test_bad_input_gets_one_message_and_touches_nothing(project, mistake, message):
+    before = files(project.run("train"))
+    mistake(project)
+    output = project.snakemake(project.results / "e00/final", ok=False)
+    assert message in output.strip().splitlines()[-1]
+    assert "Traceback" not in output
+    assert files(project) == before
+
+
+def test_a_configfile_replaces_the_default_study(project):
+    (project.folder / "mine.yaml").write_text(project.config.read_text().replace("e0:", "mine:"))
+    output = project.snakemake("--dry-run", "--configfile", "mine.yaml")
+    assert "arm=mine" in output
+    assert "arm=e0" not in output
+
+
+def test_jobs_stay_within_the_machine(project):
+    """Each job asks for more than half of the memory, so no two may run at once."""
+    project.edit(arms={"same": {}}, resources={"threads": 1, "memory_gb": 1e6}).run("train")
+    output = project.snakemake("--forcerun", "train", "--until", "train")
+    assert re.findall(r"localrule train|Finished jobid.*Rule: train", output)[1].startswith("Finished")
+    project.edit(resources={"threads": 512})
+    assert int(re.search(r"threads: (\d+)|$", project.snakemake("--dry-run"))[1] or 1) == min(8, machine.cores())
+
+
+def test_a_dry_run_imports_neither_torch_nor_transformers(project):
+    script = (
+        "import atexit, sys; from snakemake.cli import main;"
+        "atexit.register(lambda: print('loaded:', sorted({'grpoflow', 'torch', 'transformers'} & set(sys.modules))));"
+        "main(['--dry-run'])"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=project.folder, capture_output=True, text=True, check=True
+    )
+    assert "loaded: ['grpoflow']" in done.stdout
+    assert not project.results.exists()
