@@ -1,5 +1,34 @@
-channels: [conda-forge]
+# For `snakemake --sdm conda`. Snakemake copies this file away, so it repeats requirements.txt.
+channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.11
   - pip
-  - pip: ["-r requirements.txt"]
+  - pip:
+      - accelerate==1.16.0
+      - altair==6.4.0
+      - datasets==5.2.0
+      - duckdb==2.0.1
+      - filelock==4.7.0
+      - httpx2==2.18.2
+      - huggingface_hub==2.8.0
+      - Jinja2==3.1.6
+      - joblib==1.6.0
+      - numpy==2.4.6
+      - openai==3.76.1
+      - peft==0.22.0
+      - psutil==7.2.2
+      - pyarrow==27.0.0
+      - pydantic==2.14.4
+      - rich==15.0.0
+      - ruamel.yaml==0.19.1
+      - scipy==1.17.1
+      - sentence-transformers==6.3.0
+      - snakemake==9.27.2
+      - snakemake-executor-plugin-slurm==2.6.1
+      - tenacity==9.2.1
+      - torch==2.13.0
+      - tqdm==4.70.2
+      - transformers==5.19.0
+      - trl==1.20.0
+      - typer==0.29.5
+      - vl-convert-python==1.9.0.post1

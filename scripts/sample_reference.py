@@ -13,7 +13,7 @@ from grpoflow.config.hashing import derive_seed
 from grpoflow.config.settings import Arm
 from grpoflow.core.records import PASS, Policy, Request, Sampling
 from grpoflow.data.splits import read_splits
-from grpoflow.engines import build_engine
+from grpoflow.engines.torch_engine import TorchEngine
 from grpoflow.models.fetch import fetch
 from grpoflow.models.loading import load_causal_lm
 from grpoflow.models.renderer import Renderer
@@ -28,7 +28,7 @@ def main() -> None:
     source = fetch(ARM.model)
     renderer = Renderer(source, ARM.task)
     adapter = build_adapter(ARM.adapter, source.revision)
-    engine = build_engine(ARM.engine, load_causal_lm(source), adapter)
+    engine = TorchEngine(load_causal_lm(source), adapter, ARM.engine.batch_size)
     examples = sorted(read_splits(ARM, renderer).examples["train"], key=lambda example: example.id)[:PROMPTS]
     requests = [
         Request(ids, derive_seed("reference", example.id, index))

@@ -12,6 +12,7 @@ from harness import ROOT, Project
 from mock_provider import KEY, MockProvider
 
 os.environ["OMP_NUM_THREADS"] = "1"  # as in the tests' own jobs, so that both give the same bytes
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the tolerances are those of float32 on a CPU
 set_up_process()
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,13 +20,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    policy, embedder = tiny.make_policy(folder / "policy"), tiny.make_embedder(folder / "embedder")
-    return {
-        "policy": policy,
-        "embedder": embedder,
-        "weights": tiny.make_judge_weights(folder / "w.json", embedder, policy),
-    }
+    return tiny.make_models(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture

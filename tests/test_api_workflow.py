@@ -1,9 +1,6 @@
 """The real DAG against a provider on loopback."""
 
 import json
-import os
-import signal
-import subprocess
 
 import pytest
 
@@ -49,7 +46,7 @@ def test_with_a_fifth_of_replies_faulty_the_ledger_equals_the_bill(project, prov
     with_key = {
         line.split("jobs ")[1].split()[0]
         for line in commands
-        if "pipeline.jobs" in line and "=MOCK_JUDGE_KEY" not in line
+        if "pipeline.jobs" in line and "-uMOCK_JUDGE_KEY" not in line
     }
     assert with_key == {"train", "score"}
 
@@ -89,14 +86,23 @@ def test_two_arms_stop_at_one_budget_and_finish_when_it_is_raised(project, twin,
 def test_a_call_in_flight_at_a_kill_is_unknown_and_no_verdict_is_paid_twice(project, provider):
     provider.fault = {12: "hang"}.get
     project.edit(judge=provider.judge(concurrency=1), train={"save_every": 4}, eval={"every": 4}).prepare()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    controller = project.start("snakemake", "--cores", "2", start_new_session=True, **quiet)
-    try:
+    with project.running():
         wait_for(lambda: provider.faults["hang"])
         assert cost(project)["calls"] == 13
-    finally:
-        os.killpg(controller.pid, signal.SIGKILL)
-        controller.wait()
     project.run()
     assert project.sql("SELECT status, input_tokens FROM judge_calls WHERE cost_usd IS NULL") == [("unknown", None)]
     assert len(provider.verdicts) == len(set(provider.verdicts))
+
+
+def test_a_fatal_error_is_not_retried_and_the_other_runs_are_reported(project, provider):
+    provider.fault = lambda number: "quota"
+    project.edit(arms={"same": {}}).run("train", "sample", "score")
+    output = project.edit(arms={"paid": {"judge": provider.judge()}}).snakemake("--retries", "50", ok=False)
+    assert len(provider.requests) == 1
+    assert "Trying to restart" not in output
+    assert project.sql("SELECT arm, status FROM runs ORDER BY arm") == [
+        ("e0", "finished"),
+        ("paid", "failed"),
+        ("same", "finished"),
+    ]
+    assert "the account has no credit left" in (project.results / "report.html").read_text()

@@ -76,6 +76,14 @@ def test_a_file_as_windows_saves_it(load, encoding):
         (ARMS + "train: {beta: .nan}", "train.beta: should be a finite number"),
         (ARMS + "train: 3", "train: should be a block"),
         (ARMS + "engine: {kind: troch}", "engine.kind: 'troch' is not known; did you mean 'torch'?"),
+        (ARMS + "engine: {kind: torch, sync: lora_swap}", "engine.sync: lora_swap cannot work with kind: torch"),
+        (ARMS + "engine: {kind: vllm, sync: shared}", "engine.sync: shared cannot work with kind: vllm"),
+        (ARMS + "engine: {kind: server, url: 'http://h', sync: restart}", "a server that grpoflow does not own"),
+        (ARMS + "engine: {kind: vllm, sync_every: 2}", "engine.sync_every: does nothing unless"),
+        (ARMS + "engine: {kind: vllm, gpus: 2}", "engine.gpus: does nothing with kind: vllm"),
+        (ARMS + "adapter: {rank: 600}\neval: {engine: {kind: vllm}}", "adapter.rank: vLLM serves ranks up to 512"),
+        (ARMS + "resources: {processes: 3}", "16 completions must divide among them"),
+        (ARMS + "resources: {processes: 2, shard: true}\nengine: {kind: vllm, sync: in_place}", "needs whole weights"),
         (ARMS + "judge: {kind: apii}", "judge.kind: 'apii' is not known; did you mean 'api'?"),
         (ARMS + "judge: {kind: api}", "judge.model: is required"),
         (ARMS + "eval: {every: 7}", "eval.every: must be a multiple of train.save_every (5)"),
@@ -144,6 +152,8 @@ def keys_of(study):
         ("{judge: {concurrency: 3, budget_usd: 9, price_in: 7, timeout: 5, api_key_env: OTHER}}", ""),
         ("{resources: {threads: 1}, logging: {wandb: true}, train: {learning_rate: 0.0003, beta: 0}}", ""),
         ("{train: {steps: 40}}", "run"),
+        ("{engine: {python: elsewhere, memory_share: 0.5}, resources: {processes: 2}}", ""),
+        ("{eval: {engine: {kind: vllm}}}", "samples scores"),
         ("{reward: {deviation: 0.5}}", "checkpoints run"),
         ("{eval: {samples: 6}}", "samples scores"),
         ("{eval: {judge: {kind: api, model: second}}}", "scores"),
@@ -167,3 +177,8 @@ def test_keys_stay_the_same_from_release_to_release(load, tmp_path):
         "samples": "79e8e89e072aa080b65e19c1",
         "scores": "075205af59957839ac4349e5",
     }
+
+
+def test_the_conda_environment_has_the_pinned_requirements():
+    pinned = [line for line in (ROOT / "envs/requirements.txt").read_text().splitlines() if "==" in line]
+    assert parse_yaml((ROOT / "envs/conda.yaml").read_text())["dependencies"][-1]["pip"] == pinned

@@ -114,7 +114,7 @@ def test_prepared_splits_open_in_datasets(project):
     arrow = datasets.load_from_disk(arrow_folder(project.edit(task={"max_rows": 5}).prepare(), "e0"))
     assert set(arrow) == {"train", "validation", "test"}
     assert arrow["train"].column_names == ["id", "prompt"]
-    assert len(arrow["train"]) == 5
+    assert sum(map(len, arrow.values())) == 5
 
 
 def test_the_shipped_prompts_are_distinct_and_marked():

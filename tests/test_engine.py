@@ -8,9 +8,9 @@ from transformers import GenerationConfig
 
 import tiny
 from grpoflow.adapters import build_adapter
-from grpoflow.config.settings import EngineConfig, LoraAdapterConfig, StoryTaskConfig
+from grpoflow.config.settings import LoraAdapterConfig, StoryTaskConfig
 from grpoflow.core.records import Policy, Request, Sample, Sampling
-from grpoflow.engines import build_engine
+from grpoflow.engines.torch_engine import TorchEngine
 from grpoflow.models.embedder import load_embedder
 from grpoflow.models.fetch import fetch
 from grpoflow.models.loading import load_causal_lm
@@ -32,7 +32,7 @@ def trained(folder, architecture):
 
 
 def generate(model, adapter, requests, sampling=SAMPLING, batch_size=64):
-    engine = build_engine(EngineConfig(kind="torch", batch_size=batch_size), model, adapter)
+    engine = TorchEngine(model, adapter, batch_size)
     return sorted(engine.generate(requests, Policy(0), sampling), key=lambda sample: sample.index)
 
 

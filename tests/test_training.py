@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from grpoflow.config.settings import GuardrailConfig
+from grpoflow.engines.torch_engine import TorchEngine
 from grpoflow.errors import UserError
 from grpoflow.judge import Caller, build_judge
 from grpoflow.train import guardrail
@@ -50,12 +52,20 @@ def test_arms_share_their_first_rollouts_and_then_part(project):
     assert len(list(project.results.glob("store/samples/*.json"))) == 1 + 2 * 2
 
 
-def test_the_gradient_is_the_advantage_weighted_log_likelihood_of_judged_rows(project, monkeypatch):
-    """Worked out here without TRL, with one verdict withheld."""
+@pytest.mark.parametrize(("packed", "shift"), [(True, 0), (False, 0), (True, 0.5), (True, -5)])
+def test_the_gradient_is_the_advantage_weighted_log_likelihood_of_judged_rows(project, monkeypatch, packed, shift):
+    """Worked out here without TRL, with one verdict withheld, and a sampler whose log-probs are off by `shift`."""
+    monkeypatch.setattr("grpoflow.train.packing._MAX_TOKENS", 2048 * packed)
+
+    def shifted(*args, generate=TorchEngine.generate):
+        return (replace(sample, logprobs=[p + shift for p in sample.logprobs]) for sample in generate(*args))
+
+    monkeypatch.setattr(TorchEngine, "generate", shifted)
     arm = project.prepare().arm("e0")
     judge = build_judge(arm.store, arm.config.judge, Caller("test"))
     monkeypatch.setattr(judge, "rate", lambda items, step, rate=judge.rate: [None, *rate(items, step)[1:]])
-    trainer = Attempt(arm, 42, judge).trainer
+    with Attempt(arm, 42, judge).trainer() as trainer:
+        trainer.parts = replace(trainer.parts, shares_weights=not shift)
     trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
 
     class Compared(Exception):
@@ -70,7 +80,11 @@ def test_the_gradient_is_the_advantage_weighted_log_likelihood_of_judged_rows(pr
                 logits = model(torch.tensor([[*prompt, *completion]], device=model.device)).logits[
                     0, len(prompt) - 1 : -1
                 ]
-                total -= advantage * logits.log_softmax(-1)[range(len(completion)), completion].sum()
+                total -= (
+                    min(np.exp(-shift), 3)
+                    * advantage
+                    * logits.log_softmax(-1)[range(len(completion)), completion].sum()
+                )
                 tokens += len(completion)
         for parameter, expected in zip(trainable, torch.autograd.grad(total / tokens, trainable), strict=True):
             torch.testing.assert_close(parameter.grad, expected, atol=1e-5, rtol=1e-3)
@@ -85,7 +99,7 @@ def test_the_gradient_is_the_advantage_weighted_log_likelihood_of_judged_rows(pr
 def test_an_extended_run_equals_an_unbroken_one_across_epochs(project, twin):
     for each in (project, twin):
         each.write_prompts(PROMPTS[:8])
-        each.edit(train={"steps": 8, "beta": 0.02})
+        each.edit(train={"steps": 8, "beta": 0.02}, adapter={"dropout": 0.05})
     twin.run("train")
     first = project.edit(train={"steps": 3}).run("train").trained()
     project.edit(train={"steps": 8}).run("train")

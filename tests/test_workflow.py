@@ -1,6 +1,7 @@
 """The real DAG, run by Snakemake in a folder that `grpoflow init` made."""
 
 import os
+import random
 import re
 import signal
 import subprocess
@@ -88,24 +89,33 @@ def test_a_study_runs_and_only_what_changed_reruns(project):
     assert trained_arms(project.snakemake(*finals)) == ["e0", "e1"]
 
 
-def test_a_killed_run_carries_on_and_a_second_controller_is_refused(project, twin):
+def test_a_killed_run_carries_on_and_a_second_controller_is_refused(project, twin, cli):
     for each in (project, twin):
-        each.edit(train={"steps": 40}).prepare()
+        each.edit(train={"steps": 40, "learning_rate": 0.003}, adapter={"dropout": 0.05}, eval={"every": 6}).prepare()
     target, run = project.results / "e0/final", project.store.arm("e0").run(42)
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    controller = project.start("snakemake", target, "--cores", "2", start_new_session=True, **quiet)
-    try:
+    with project.running(target) as controller:
         wait_for(run.step_file(7).exists)
         os.killpg(controller.pid, signal.SIGSTOP)
         assert "another snakemake is running" in project.snakemake(ok=False)
-    finally:
-        os.killpg(controller.pid, signal.SIGKILL)
-        controller.wait()
+        assert re.search(r"e0 +42 +running +\d+/40 +[\d.]+ +0:\d\d:\d\d", cli("status", project.config)[1])
+        assert re.search(r"e0 +42 +6 ", cli("evaluate", project.config)[1])
+    assert "interrupted" in cli("status", project.config)[1]
+    early = {path: path.stat().st_mtime_ns for path in project.results.glob("store/s[ac][mo][pr]*/*.json")}
+
+    saving = run.checkpoint(14).parent
+    with project.running(target):
+        wait_for(lambda: run.step_file(14).exists() and (any(saving.glob(".*.draft")) or run.step_file(16).exists()))
+    with project.running(target):
+        wait_for(run.step_file(random.Random(0).randrange(20, 30)).exists)
     assert not run.outcome.exists()
     saved = run.saved_steps()[-1]
     assert f"carrying on from step {saved}" in project.snakemake(target)
     assert project.adapter() == twin.run("train").adapter()
     assert project.records() == twin.records()
+    project.run("sample", "score")
+    assert len(early) >= 4
+    assert early == {path: path.stat().st_mtime_ns for path in early}
+    assert len(list(project.results.glob("store/samples/*.json"))) == 8
 
 
 @pytest.mark.parametrize(

@@ -27,14 +27,19 @@ def tokenizer(chat=True):
     return made
 
 
-def make_policy(folder, architecture="llama", chat=True):
+def make_policy(folder, architecture="llama", chat=True, head_dim=8):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     words = tokenizer(chat)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 64}
+    sizes = {
+        "hidden_size": 4 * head_dim,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 64,
+    }
     if architecture != "gpt2":
-        sizes |= {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}
+        sizes |= {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": head_dim}
     config = AutoConfig.for_model(
         architecture,
         vocab_size=len(words),
@@ -69,6 +74,11 @@ def make_embedder(folder, seed=0):
     model.save_pretrained(folder)
     words.save_pretrained(folder)
     return folder
+
+
+def make_models(folder):
+    policy, embedder = make_policy(folder / "policy"), make_embedder(folder / "embedder")
+    return {"policy": policy, "embedder": embedder, "weights": make_judge_weights(folder / "w.json", embedder, policy)}
 
 
 def make_judge_weights(path, embedder, language_model):

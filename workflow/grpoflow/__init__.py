@@ -2,5 +2,7 @@
 
 from pathlib import Path
 
+__version__ = "0.1.0"
+
 #: The rules, profiles and default study. In a checkout these are links to the top-level folders.
 BUNDLE = Path(__file__).parent / "bundle"

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from grpoflow.config.load import load_study
+from grpoflow.core.deadline import OutOfTime
 from grpoflow.core.process import describe, set_up_process
 from grpoflow.core.store import Store
 from grpoflow.errors import UserError
@@ -99,11 +100,27 @@ def cost(config: Config, as_json: Annotated[bool, typer.Option("--json", help="P
     show_cost(_open(config)[0], as_json)
 
 
+@app.command()
+def status(config: Config) -> None:
+    """Show each run's state, step, reward, time left and spend. Works while jobs run."""
+    from grpoflow.commands.status import show_status
+
+    show_status(_open(config)[0])
+
+
+@app.command()
+def evaluate(config: Config) -> None:
+    """Evaluate the checkpoints saved so far, while training goes on. The workflow reuses the work."""
+    from grpoflow.commands.evaluate import evaluate
+
+    evaluate(_open(config)[0])
+
+
 def main() -> None:
     """Run a command, and end with one line if the user can put its failure right."""
     set_up_process()
     try:
         app()
-    except (UserError, OSError) as error:
+    except (UserError, OSError, OutOfTime) as error:
         print(f"error: {describe(error)}", file=sys.stderr)
         sys.exit(2)

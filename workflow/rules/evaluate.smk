@@ -3,7 +3,7 @@ rule sample:
     input:
         unpack(flow.sample_inputs),
     output:
-        done=touch(flow.results / "store/done/{arm}.seed-{seed}.sampled"),
+        done=flow.results / "store/done/{arm}.seed-{seed}.sample",
     log:
         flow.results / "logs/sample/{arm}.seed-{seed}.log",
     conda:
@@ -11,7 +11,7 @@ rule sample:
     threads: flow.threads
     resources:
         mem_mb=flow.memory("sample"),
-        gpu=flow.gpus,
+        gpu=flow.gpus("sample"),
     params:
         job=flow.job("sample"),
     shell:
@@ -23,7 +23,7 @@ rule score:
     input:
         unpack(flow.score_inputs),
     output:
-        done=touch(flow.results / "store/done/{arm}.seed-{seed}.scored"),
+        done=flow.results / "store/done/{arm}.seed-{seed}.score",
     log:
         flow.results / "logs/score/{arm}.seed-{seed}.log",
     conda:

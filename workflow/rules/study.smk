@@ -15,7 +15,7 @@ onstart:
 
 
 onerror:
-    flow.explain_failure()
+    flow.after_failure()
 
 
 include: "inputs.smk"

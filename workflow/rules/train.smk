@@ -12,7 +12,7 @@ rule train:
     threads: flow.threads
     resources:
         mem_mb=flow.memory("train"),
-        gpu=flow.gpus,
+        gpu=flow.gpus("train"),
     params:
         job=flow.job("train"),
     shell:

@@ -9,6 +9,7 @@ from pathlib import Path
 from grpoflow.config.inputs import SHIPPED_WEIGHTS
 from grpoflow.config.judges import ApiJudgeConfig, EmbeddedJudgeConfig, JudgeWeights
 from grpoflow.config.study import SHIPPED, Study
+from grpoflow.core import gpus
 from grpoflow.core.files import read_record
 from grpoflow.core.store import Store
 from grpoflow.data.prepare import prepare
@@ -26,6 +27,7 @@ _STEPS = 2
 def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
     """Try one arm at its real sizes. Only paid calls leave a trace, in the study's ledger and cache."""
     preflight(store)
+    gpus.use(gpus.visible(), store.study.arms[name].resources.processes)
     seed = store.study.seeds[0]
     with tempfile.TemporaryDirectory(prefix="grpoflow-smoke-") as folder:
         scratch = Store(_trial(store.study, name, Path(folder), paid and not dry), store if paid else None)
@@ -36,8 +38,8 @@ def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
         if dry:
             from grpoflow.train.attempt import Attempt
 
-            trainer = Attempt(arm, seed, build_judge(scratch, arm.config.judge, Caller("smoke"))).trainer
-            print(f"The trainer builds, with {trainer.get_num_trainable_parameters():,} trainable parameters.")
+            with Attempt(arm, seed, build_judge(scratch, arm.config.judge, Caller("smoke"))).trainer() as trainer:
+                print(f"The trainer builds, with {trainer.get_num_trainable_parameters():,} trainable parameters.")
         else:
             train(arm, seed)
             run = arm.run(seed)

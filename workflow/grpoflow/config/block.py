@@ -1,16 +1,28 @@
 """The base of every block of settings."""
 
 from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
 
 from grpoflow.errors import suggest
 
+ENVIRONMENT_NAME = r"^[A-Za-z_][A-Za-z0-9_]*$"
+
 
 def invalid(key: str, reason: str) -> PydanticCustomError:
     """An error about `key`, a dotted path below the block that raises it."""
     return PydanticCustomError("setting", "{reason}", {"key": key, "reason": reason})
+
+
+def check_address(key: str, address: str) -> None:
+    """Refuse what is no web address, or would carry a secret into results."""
+    url = urlsplit(address)
+    if url.scheme not in ("http", "https") or not url.hostname:
+        raise invalid(key, "must be an address that starts with http:// or https://")
+    if url.username or url.password or url.query:
+        raise invalid(key, "must hold no password or query; give the key through api_key_env")
 
 
 class Block(BaseModel):

@@ -1,11 +1,10 @@
 """Settings of the two judges, and the format of the embedded judge's weights."""
 
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from grpoflow.config.block import Block, invalid
+from grpoflow.config.block import ENVIRONMENT_NAME, Block, check_address, invalid
 
 _OWN_REQUEST_FIELDS = {"model", "messages", "stream", "n", "temperature", "response_format"}
 
@@ -30,7 +29,7 @@ class ApiJudgeConfig(Block):
     """The provider's address, up to `/chat/completions`."""
     provider: str | None = Field(None, min_length=1)
     """A name that stands for `base_url` in keys, so that a server can move and keep its verdicts."""
-    api_key_env: str | None = Field("OPENAI_API_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    api_key_env: str | None = Field("OPENAI_API_KEY", pattern=ENVIRONMENT_NAME)
     """The name of the environment variable that holds the key. `null` for a server that needs none."""
     rubric: str | None = None
     """A Jinja template with `{{ prompt }}` and `{{ completion }}`. Unset: the shipped story rubric."""
@@ -69,11 +68,7 @@ class ApiJudgeConfig(Block):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        url = urlsplit(self.base_url)
-        if url.scheme not in ("http", "https") or not url.hostname:
-            raise invalid("base_url", "must be an address that starts with http:// or https://")
-        if url.username or url.password or url.query:
-            raise invalid("base_url", "must hold no password or query; give the key through api_key_env")
+        check_address("base_url", self.base_url)
         if self.price_in is None and (self.price_out is not None or self.price_cached is not None):
             raise invalid("price_in", "is missing; set price_in and price_out together")
         if self.price_out is None and self.price_in is not None:

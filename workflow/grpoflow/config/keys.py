@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from grpoflow.config.engines import EngineConfig
 from grpoflow.config.hashing import digest
 from grpoflow.config.judges import ApiJudgeConfig
 from grpoflow.config.rubric import SYSTEM
@@ -20,6 +21,7 @@ VERSIONS = {"prepare": 1, "train": 1, "sample": 1, "score": 1, "database": 1, "r
 
 _ROW_SETTINGS = {"columns", "max_rows", "validation_share", "test_share", "max_prompt_tokens"}
 _PROMPT_SETTINGS = {"system", "template", "thinking"}
+_ENGINE_SETTINGS, _SYNC_SETTINGS = {"kind", "batch_size", "args"}, {"sync", "sync_every"}
 _VERDICT_SETTINGS = {"model", "structured", "temperature", "max_tokens", "max_tokens_field", "extra"}
 
 
@@ -49,7 +51,7 @@ class Keys:
         arm = self.arm
         blocks = [_changed(block) for block in (arm.adapter, arm.reward, arm.guardrail)]
         train = _changed(arm.train, exclude={"steps"})
-        return stage_key("train", seed, self._policy(), self._scoring(arm), blocks, train)
+        return stage_key("train", seed, self._policy(arm.engine, _SYNC_SETTINGS), self._scoring(arm), blocks, train)
 
     def run(self, seed: int) -> str:
         """The key of a whole run."""
@@ -59,16 +61,16 @@ class Keys:
         """The key of the evaluation samples of `checkpoint`, which is None for the untrained model."""
         arm = self.arm
         sizes = (arm.eval.prompts, arm.eval.samples, arm.eval_temperature, arm.train.max_tokens)
-        return stage_key("sample", checkpoint, self._policy(), sizes)
+        return stage_key("sample", checkpoint, self._policy(arm.eval_engine, set()), sizes)
 
     def scores(self, samples: str, opinion: Arm) -> str:
         """The key of one opinion of some samples."""
         measures = (opinion.eval.stories_per_set, opinion.reward.coverage_lambda)
         return stage_key("score", samples, self._scoring(opinion), measures)
 
-    def _policy(self) -> list[object]:
+    def _policy(self, engine: EngineConfig, more: set[str]) -> list[object]:
         prompt = _changed(self.arm.task, include=_PROMPT_SETTINGS)
-        return [self.model_id(self.arm.model), self.rows, prompt, _changed(self.arm.engine)]
+        return [self.model_id(self.arm.model), self.rows, prompt, _changed(engine, _ENGINE_SETTINGS | more)]
 
     def _scoring(self, arm: Arm) -> list[object]:
         if isinstance(arm.judge, ApiJudgeConfig):

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from grpoflow.config.block import Block, invalid
+from grpoflow.config.engines import VLLM_RANKS, EngineConfig
 from grpoflow.config.judges import ApiJudgeConfig, EmbeddedJudgeConfig, JudgeConfig
 
 StoryChannel = Literal["quality", "deviation", "coverage"]
@@ -21,8 +22,8 @@ class StoryTaskConfig(Block):
     """A file that is the test split. Unset: the test split is taken from `data`."""
     columns: dict[Literal["prompt", "split"], str] = {}
     """The file's own names for columns, as in `{prompt: premise}`."""
-    max_rows: int | None = Field(None, ge=1)
-    """Train on a fixed sample of this many prompts. The held-out splits stay whole."""
+    max_rows: int | None = Field(None, ge=3)
+    """Use a fixed sample of this many prompts. Held-out splits that the files publish stay whole."""
     validation_share: float = Field(0.1, gt=0, le=0.45)
     """The share of prompts held out for evaluating checkpoints."""
     test_share: float = Field(0.1, gt=0, le=0.45)
@@ -60,15 +61,13 @@ class LoraAdapterConfig(Block):
     """The rank of each update."""
     alpha: int = Field(32, ge=1)
     """Updates are scaled by `alpha / rank`."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the adapter's input, in the update alone."""
 
-
-class EngineConfig(Block):
-    """What samples completions."""
-
-    kind: Literal["auto", "torch"] = "auto"
-    """`torch` samples from the trainer's own weights. `auto` takes `torch`."""
-    batch_size: int = Field(64, ge=1)
-    """The most completions sampled at once."""
+    @property
+    def vllm_rank(self) -> int | None:
+        """The least of vLLM's ranks that holds this adapter, or None if vLLM cannot serve it."""
+        return next((rank for rank in VLLM_RANKS if rank >= self.rank), None)
 
 
 class TrainConfig(Block):
@@ -162,6 +161,8 @@ class EvalConfig(Block):
     """The sampling temperature. Unset: `train.temperature`."""
     set_size: int | None = Field(None, ge=2)
     """Vendi and distinct n-grams use this many passing stories. Unset: half of `samples`, at least 2."""
+    engine: EngineConfig | None = None
+    """An engine for evaluation only, with the settings of `engine`. Unset: the one that the run trained with."""
     judge: JudgeConfig | None = None
     """A second judge, for evaluation only, with the settings of `judge`."""
     embedder: str | None = Field(None, min_length=1)
@@ -211,7 +212,11 @@ class ResourcesConfig(Block):
     threads: int | None = Field(None, ge=1)
     """Threads per job. Unset: the machine's cores, up to 8."""
     memory_gb: float | None = Field(None, gt=0)
-    """Memory per job. Unset: 4 GB plus four times the size of the model's files."""
+    """Memory per job. Unset: 4 GB plus four times the size of the model's files, for each process."""
+    processes: int = Field(1, ge=1)
+    """Training processes for each run, with a GPU each, on one node."""
+    shard: bool = False
+    """Spread the frozen weights over those processes (FSDP). Otherwise each has a copy (DDP)."""
 
 
 class Arm(Block):
@@ -239,6 +244,40 @@ class Arm(Block):
             setting = "train.keep" if self.train.keep else "train.save_every"
             raise invalid("eval.every", f"must be a multiple of {setting} ({kept}), not {every}")
         return self
+
+    @model_validator(mode="after")
+    def _parts_work_together(self) -> Self:
+        train, resources, second = self.train, self.resources, self.eval.engine
+        if train.completions % (resources.processes * (train.micro_batch_size or 1)):
+            raise invalid("resources.processes", f"a step's {train.completions} completions must divide among them")
+        if resources.shard and resources.processes == 1:
+            raise invalid("resources.shard", "does nothing with one process")
+        if resources.shard and self.engine.merges:
+            raise invalid("engine.sync", f"{self.engine.sync} needs whole weights, which resources.shard splits up")
+        if second and second.sync != "auto":
+            raise invalid("eval.engine.sync", "does nothing, since evaluation loads saved checkpoints")
+        as_lora = [self.eval_engine, *([] if self.engine.merges else [self.engine])]
+        if self.adapter.vllm_rank is None and any(engine.kind in ("vllm", "server") for engine in as_lora):
+            raise invalid("adapter.rank", f"vLLM serves ranks up to {VLLM_RANKS[-1]}; use engine kind torch")
+        return self
+
+    @property
+    def eval_engine(self) -> EngineConfig:
+        """`eval.engine`, or its default."""
+        return self.eval.engine or self.engine
+
+    def gpus(self, stage: str) -> int:
+        """The GPUs that a stage's job can use."""
+        if stage == "train":
+            return self.resources.processes + self.engine.own_gpus
+        return (self.eval_engine.own_gpus or 1) if stage == "sample" and not self.eval_engine.url else 0
+
+    def secrets(self, stage: str) -> set[str]:
+        """The environment variables with keys that a stage's job needs."""
+        judges = self.api_judges
+        engine = {"train": self.engine, "sample": self.eval_engine}.get(stage)
+        names = [judge.api_key_env for judge in judges if stage in ("train", "score")]
+        return {name for name in (*names, engine.api_key_env if engine else None) if name}
 
     def eval_steps(self, last: int) -> list[int]:
         """The steps to evaluate in a run whose result is the checkpoint of step `last`."""

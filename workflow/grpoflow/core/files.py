@@ -1,5 +1,6 @@
 """Writing that survives a kill, and reading that checks a format's version."""
 
+import errno
 import json
 import logging
 import os
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 #: The version of the store's JSON files.
 FORMAT = 1
+_LEAST_FREE_BYTES = 2**16
 
 
 @contextmanager
@@ -36,6 +38,12 @@ def staged(path: Path) -> Iterator[Path]:
         if path.is_dir():
             remove(path)
         draft.replace(path)
+    except Exception as error:  # each library reports a full disk in its own way
+        quota = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if quota or shutil.disk_usage(path.parent).free < _LEAST_FREE_BYTES:
+            advice = "what was saved before is intact; make room and repeat the command"
+            raise UserError(f"{path}: the disk is full; {advice}") from error
+        raise
     finally:
         remove(draft)
 
@@ -71,7 +79,7 @@ def check_format(path: Path | str, found: int, known: int) -> None:
 def lease(path: Path) -> Iterator[None]:
     """Be the only process at work on `path`. The system ends the lease with its holder."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    lock = _lock(path)
     try:
         lock.acquire(timeout=0)
     except Timeout:
@@ -81,3 +89,16 @@ def lease(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_leased(path: Path) -> bool:
+    """Whether a live process holds the lease on `path`."""
+    try:
+        with _lock(path).acquire(timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def _lock(path: Path) -> FileLock:
+    return FileLock(path.with_name(f".{path.name}.lock"))

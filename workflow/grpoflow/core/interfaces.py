@@ -20,10 +20,11 @@ class Task(Protocol):
 class Engine(Protocol):
     """Samples completions."""
 
-    name: str
-
     def generate(self, requests: Sequence[Request], policy: Policy, sampling: Sampling) -> Iterator[Sample]:
         """Yield each completion as it finishes. Its randomness comes from its request's seed alone."""
+
+    def close(self) -> None:
+        """End any process that the engine started."""
 
 
 class Adapter(Protocol):
@@ -40,3 +41,9 @@ class Adapter(Protocol):
 
     def load(self, model: "Module", folder: Path) -> None:
         """Read what `save` wrote into a model that `build` made."""
+
+    def save_merged(self, model: "Module", folder: Path) -> None:
+        """Write a mergeable policy as an ordinary transformers model, leaving `model` as it is."""
+
+    def is_identity(self, folder: Path) -> bool:
+        """Whether what `save` wrote leaves the base model unchanged."""

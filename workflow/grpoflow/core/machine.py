@@ -1,6 +1,5 @@
 """What this machine lets a process use."""
 
-import shutil
 from pathlib import Path
 
 import joblib
@@ -18,8 +17,3 @@ def memory_mb() -> int:
     """Usable memory, within a container's limit."""
     limits = [path.read_text().strip() for path in _CGROUP_LIMITS if path.is_file()]
     return min([psutil.virtual_memory().total, *(int(text) for text in limits if text.isdigit())]) // 10**6
-
-
-def has_gpu() -> bool:
-    """Whether an NVIDIA driver is installed, found without importing torch."""
-    return shutil.which("nvidia-smi") is not None

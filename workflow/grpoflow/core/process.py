@@ -21,8 +21,6 @@ def set_up_process(log_file: Path | None = None) -> None:
     """Send our messages to stderr and a log file, and quieten the libraries, before any is imported."""
     for variable, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(variable, value)
-    # A run uses one GPU, and TRL refuses a process that can see several.
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     _keep_freed_memory()
     terminal = logging.StreamHandler()
     terminal.setLevel(logging.INFO)

@@ -95,6 +95,8 @@ class Sample:
     token_ids: list[int]
     logprobs: list[float]
     truncated: bool
+    #: The steps that the weights which made it had been trained for.
+    version: int = 0
 
 
 def optional(value: float) -> float | None:

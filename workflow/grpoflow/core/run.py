@@ -24,6 +24,7 @@ class Run:
         self.steps = steps
         self.folder = family / str(steps)
         self.outcome = self.folder / "run.json"
+        self.beginning = self.folder / "beginning.json"
         self.tokenizer = self.folder / "tokenizer"
 
     def checkpoint(self, step: int) -> Path:
@@ -71,7 +72,7 @@ class Run:
 
     def resume(self) -> int:
         """Go back to the newest sound checkpoint, a sibling's if that is further on, and return its step."""
-        for draft in self.family.rglob(".*.draft"):
+        for draft in list(self.family.rglob(".*.draft")):
             remove(draft)
         siblings = [Run(self.family, int(path.name)) for path in sorted(self.family.glob("[0-9]*"))]
         starts = [(run._newest_usable(self.steps), run.steps == self.steps, run) for run in siblings]

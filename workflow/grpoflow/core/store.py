@@ -1,5 +1,6 @@
 """Where everything lives under a study's results folder."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,8 +9,9 @@ from grpoflow.config.hashing import digest
 from grpoflow.config.keys import Keys, prepare_key
 from grpoflow.config.settings import Arm
 from grpoflow.config.study import Study
-from grpoflow.core.files import read_record
+from grpoflow.core.files import read_record, staged
 from grpoflow.core.run import Run
+from grpoflow.errors import UserError
 
 
 class Store:
@@ -40,6 +42,19 @@ class Store:
     def published(self, arm: str, seed: int) -> Path:
         """The folder in which users find a run."""
         return self.study.results / arm / f"seed-{seed}"
+
+    def done(self, stage: str, arm: str, seed: int) -> Path:
+        """The small file that tells Snakemake that a sample or score job has ended."""
+        return self.root / "done" / f"{arm}.seed-{seed}.{stage}"
+
+    def failure(self, *job: object) -> Path:
+        """The message of a job that has failed for good, named by its stage and wildcards."""
+        return self.failures / ".".join(map(str, job))
+
+    def fail(self, failure: Path, message: str) -> None:
+        """Leave a `failure`, if the disk has room for it. The job's exit code does not depend on that."""
+        with suppress(OSError, UserError), staged(failure) as draft:
+            draft.write_text(message, encoding="utf-8")
 
     def is_ready(self, arm: str) -> bool:
         """Whether an arm's models are pinned and its data prepared, so that its keys are known."""
@@ -73,12 +88,23 @@ class ArmStore:
         return Run(self.store.root / "runs" / self.keys.checkpoints(seed), self.config.train.steps)
 
     def samples(self, seed: int) -> dict[int, Path]:
-        """Where the samples of each evaluated step of an ended run go."""
+        """Where the samples of each step to evaluate go. A run that has not ended gives those saved so far."""
         run = self.run(seed)
+        last = read_record(run.outcome)["final_step"] if run.outcome.exists() else run.steps
         return {
             step: self._samples((run.weights_digest(step), seed, step)) if step else self.untrained_samples()
-            for step in self.config.eval_steps(read_record(run.outcome)["final_step"])
+            for step in self.config.eval_steps(last)
+            if run.checkpoint(step).exists()
         }
+
+    def evaluated(self, seed: int) -> dict[int, Path]:
+        """Those of `samples` that have all their scores."""
+        found = self.samples(seed).items()
+        return {step: path for step, path in found if all(scores.exists() for scores in self.scores(path).values())}
+
+    def is_evaluated(self, seed: int) -> bool:
+        """Whether a run has ended and has all its scores."""
+        return self.run(seed).outcome.exists() and self.evaluated(seed) == self.samples(seed)
 
     def untrained_samples(self) -> Path:
         """Where the samples of step 0 go, for every seed of every arm that starts from the same model."""

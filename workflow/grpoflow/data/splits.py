@@ -66,6 +66,9 @@ def read_splits(arm: Arm, renderer: "Renderer") -> Splits:
 
     usable = sum(map(len, splits.examples.values()))
     train = splits.examples["train"]
+    if task.max_rows:
+        chosen = set(sorted(example.id for example in train)[: task.max_rows])
+        train = [example for example in train if example.id in chosen]
     left = 1.0
     for name, share in (("test", task.test_share), ("validation", task.validation_share)):
         if train and not splits.examples[name]:
@@ -80,9 +83,6 @@ def read_splits(arm: Arm, renderer: "Renderer") -> Splits:
             f"{task.data}: no prompt is left to train on after the held-out splits: {usable} are usable "
             f"and {len(splits.dropped)} were dropped{first}"
         )
-    if task.max_rows:
-        chosen = set(sorted(example.id for example in train)[: task.max_rows])
-        train = [example for example in train if example.id in chosen]
     splits.examples["train"] = train
     return splits
 

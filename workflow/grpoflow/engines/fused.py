@@ -14,7 +14,8 @@ from grpoflow.models.loading import is_plain_decoder
 def can_fuse(model: Any) -> bool:
     """Whether `FusedDecoder` gives this model's logits."""
     on_cpu = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
-    return bool(on_cpu and is_plain_decoder(model) and model.config.hidden_act == "silu")
+    whole = all(type(parameter) is torch.nn.Parameter for parameter in model.parameters())  # not sharded
+    return bool(on_cpu and whole and is_plain_decoder(model) and model.config.hidden_act == "silu")
 
 
 def _product(*layers: Any) -> Callable[[Tensor], Tensor]:

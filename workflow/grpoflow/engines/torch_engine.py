@@ -1,5 +1,6 @@
 """Samples from any transformers causal model, with a seed per sample."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,11 @@ from grpoflow.core.records import Diverged, Policy, Request, Sample, Sampling
 from grpoflow.engines.decoders import Decoder, GeneralDecoder
 from grpoflow.engines.fused import FusedDecoder, can_fuse
 
+log = logging.getLogger(__name__)
+
 
 class TorchEngine:
     """Reads each distinct prompt once, and drops rows from the batch as they finish."""
-
-    name = "torch"
 
     def __init__(self, model: Any, adapter: Adapter, batch_size: int) -> None:
         self._model = model
@@ -25,6 +26,7 @@ class TorchEngine:
         self._batch_size = batch_size
         self._loaded: Path | None = None
         self.fused = adapter.mergeable and can_fuse(model)
+        log.info("sampling on %s, by the %s path", model.device, "fused" if self.fused else "general")
 
     def generate(self, requests: Sequence[Request], policy: Policy, sampling: Sampling) -> Iterator[Sample]:
         """Yield each completion as it finishes."""
@@ -36,12 +38,19 @@ class TorchEngine:
         try:
             decoder = FusedDecoder(self._model) if self.fused else GeneralDecoder(self._model)
             for first in range(0, len(requests), self._batch_size):
-                yield from self._batch(decoder, requests[first : first + self._batch_size], first, sampling)
+                yield from self._batch(
+                    decoder, requests[first : first + self._batch_size], first, policy.version, sampling
+                )
         finally:
             self._model.train(was_training)
 
+    def close(self) -> None:
+        """There is no process to end."""
+
     @torch.no_grad()
-    def _batch(self, decoder: Decoder, requests: Sequence[Request], first: int, sampling: Sampling) -> Iterator[Sample]:
+    def _batch(
+        self, decoder: Decoder, requests: Sequence[Request], first: int, version: int, sampling: Sampling
+    ) -> Iterator[Sample]:
         device = self._model.device
         prompts = list(dict.fromkeys(request.prompt_ids for request in requests))
         rows = [torch.tensor(prompt, device=device) for prompt in prompts]
@@ -65,7 +74,7 @@ class TorchEngine:
                 logprobs[row].append(chosen_logprobs[slot])
                 ended = token in sampling.stop_ids
                 if ended or position + 1 == sampling.max_tokens:
-                    yield Sample(first + row, tokens[row], logprobs[row], truncated=not ended)
+                    yield Sample(first + row, tokens[row], logprobs[row], not ended, version)
                 else:
                     keep.append(slot)
             if not keep:

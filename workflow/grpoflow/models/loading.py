@@ -20,14 +20,14 @@ def dtype() -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def load_causal_lm(source: Pretrained, precision: torch.dtype | None = None) -> Any:
+def load_causal_lm(source: Pretrained, precision: torch.dtype | None = None, on_cpu: bool = False) -> Any:
     """Load a model under its public name, so that what is saved from it names its base properly."""
     try:
         model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=precision or dtype())
     except (OSError, ValueError) as error:
         raise UserError(f"model {source.name!r} does not load: {str(error).splitlines()[0]}") from None
     model.name_or_path = model.config.name_or_path = source.name
-    return model.to(device()).eval()
+    return model.to("cpu" if on_cpu else device()).eval()
 
 
 def is_plain_decoder(model: Any) -> bool:

@@ -5,28 +5,31 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 from filelock import FileLock, Timeout
+from snakemake.settings.types import DeploymentMethod
 
 from grpoflow import BUNDLE
 from grpoflow.config.document import parse_yaml
 from grpoflow.config.load import load_study
 from grpoflow.config.settings import Arm
 from grpoflow.config.study import Study
-from grpoflow.core import machine
-from grpoflow.core.files import read_record, remove, staged
+from grpoflow.core.files import remove, staged
+from grpoflow.core.process import describe
 from grpoflow.core.store import Store
 from grpoflow.errors import UserError, suggest
-from grpoflow.pipeline.jobs import STUDY_VARIABLE, frozen_study
-from grpoflow.pipeline.preflight import preflight
+from grpoflow.pipeline.jobs import SHARED_MACHINE_VARIABLE, STUDY_VARIABLE, frozen_study
+from grpoflow.pipeline.partial import report_partly
+from grpoflow.pipeline.preflight import preflight, restore_models
+from grpoflow.pipeline.resources import Resources
+from grpoflow.pipeline.retries import limit_retries
 from grpoflow.pipeline.stamps import write_stamps
 
 DEFAULT_STUDY = Path("config/config.yaml")
-_MAX_DEFAULT_THREADS = 8
-_BASE_MEMORY_MB = 4000
 
 Inputs = dict[str, Path | list[Path]]
 
@@ -35,6 +38,14 @@ def _refuse(message: object) -> NoReturn:
     """End Snakemake with one line. It wraps any exception from here, SystemExit too, in a traceback."""
     print(f"error: {message}", file=sys.stderr, flush=True)
     os._exit(2)
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError) as error:
+        _refuse(describe(error))
 
 
 def _typed(value: Any) -> Any:
@@ -48,14 +59,14 @@ def _typed(value: Any) -> Any:
     return value
 
 
-def _read_study(workflow: Any) -> Study:
+def _read_study(workflow: Any, under_conda: bool) -> Study:
     if not workflow.is_main_process:
         return frozen_study()
     files = workflow.overwrite_configfiles or [DEFAULT_STUDY]
     if len(files) > 1:
         raise UserError("a study is one file, so give --configfile one")
     study = load_study(Path(files[0]), _typed(dict(workflow.config_settings.config)))
-    preflight(Store(study))
+    preflight(Store(study), under_conda)
     return study
 
 
@@ -66,41 +77,51 @@ class Controller:
 
     def __init__(self, workflow: Any) -> None:
         self._workflow = workflow
-        try:
-            self.study = _read_study(workflow)
-        except UserError as error:
-            _refuse(error)
+        self._uses_conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
+        with _refusals():
+            self.study = _read_study(workflow, self._uses_conda)
         self.store = Store(self.study)
         self.results = self.study.results
+        self._resources = Resources(workflow, self.store)
+        self._package_path = (self.store.root / "package").absolute()
 
     def start(self) -> None:
-        """Freeze the study for the jobs, and keep them within this machine."""
+        """Get ready for jobs: freeze the study for them, and see to what they must not do themselves."""
         remove(self.store.failures)
         frozen = self.store.root / "study.json"
         with staged(frozen) as draft:
             draft.write_text(self.study.model_dump_json(), encoding="utf-8")
         os.environ[STUDY_VARIABLE] = str(frozen.absolute())
+        with _refusals():
+            restore_models(self.store)
+        limit_retries(self._workflow.scheduler, self.store)
         if self._workflow.local_exec:
-            self._workflow.register_resource("_cores", self._cores)
-            for name, amount in (("mem_mb", machine.memory_mb()), ("gpu", 1)):
-                if name not in self._workflow.global_resources:
-                    self._workflow.register_resource(name, amount)
+            os.environ[SHARED_MACHINE_VARIABLE] = "1"
+            self._resources.limit_to_machine()
+        if self._uses_conda:
+            remove(self._package_path)
+            self._package_path.mkdir()
+            (self._package_path / "grpoflow").symlink_to(BUNDLE.parent)
 
-    def explain_failure(self) -> None:
-        """Repeat the jobs' own messages below Snakemake's."""
-        for message in dict.fromkeys(path.read_text() for path in sorted(self.store.failures.glob("*"))):
-            print(f"error: {message}", file=sys.stderr)
+    def after_failure(self) -> None:
+        """Report on the runs that did end, and repeat the jobs' own messages below Snakemake's."""
+        if self.store.database in map(Path, (path for job in self._workflow.dag.jobs for path in job.output)):
+            with _refusals():
+                report_partly(self.store)
+        for path in sorted(self.store.failures.glob("[!.]*")):
+            print(f"error: {path.name}: {path.read_text(encoding='utf-8')}", file=sys.stderr)
 
     def job(self, stage: str) -> Callable[[Any], list[str]]:
         """A stage's command, less the keys that it has no need of."""
+        stages = ("train", "sample", "score")
+        secrets = {"OPENAI_API_KEY"}.union(*(arm.secrets(name) for arm in self.study.arms.values() for name in stages))
 
         def command(wildcards: Any) -> list[str]:
-            needed = set()
-            if stage in ("train", "score"):
-                needed = {judge.api_key_env for judge in self._arm(wildcards).api_judges}
-            hidden = {judge.api_key_env for judge in self.study.api_judges} | {"OPENAI_API_KEY"}
-            unset = [f"--unset={name}" for name in sorted(filter(None, hidden - needed))]
-            return ["env", *unset, sys.executable, "-m", "grpoflow.pipeline.jobs", stage]
+            needed = self._arm(wildcards).secrets(stage) if stage in stages else set()
+            unset = [f"-u{name}" for name in sorted(secrets - needed)]
+            # A conda environment has the dependencies, and gets this very package by its path.
+            python = [f"PYTHONPATH={self._package_path}", "python"] if self._uses_conda else [sys.executable]
+            return ["env", *unset, *python, "-P", "-m", "grpoflow.pipeline.jobs", stage]
 
         return command
 
@@ -144,11 +165,11 @@ class Controller:
         """The inputs of the score rule."""
         run = self._run(wildcards)
         models = [self.store.pin(name) for name in self.study.models(wildcards.arm)]
-        return {"stamp": self._stamp("score", *run), "samples": self._done(*run, "sampled"), "models": models}
+        return {"stamp": self._stamp("score", *run), "samples": self.store.done("sample", *run), "models": models}
 
     def database_inputs(self, wildcards: Any) -> Inputs:
         """The inputs of the database rule."""
-        return {"stamp": self._stamp("database"), "scores": [self._done(*run, "scored") for run in self.study.runs]}
+        return {"stamp": self._stamp("database"), "scores": [self.store.done("score", *run) for run in self.study.runs]}
 
     def report_inputs(self, wildcards: Any) -> Inputs:
         """The inputs of the report rule."""
@@ -156,29 +177,24 @@ class Controller:
 
     def threads(self, wildcards: Any) -> int:
         """The threads of a job that loads a model."""
-        return min(self._arm(wildcards).resources.threads or _MAX_DEFAULT_THREADS, self._cores)
+        return self._resources.threads(self._arm(wildcards))
 
-    def gpus(self, wildcards: Any) -> int:
-        """The GPUs of a job that loads the policy."""
-        return int(machine.has_gpu())
+    def gpus(self, stage: str) -> Callable[[Any], int]:
+        """A stage's GPUs."""
+
+        def count(wildcards: Any) -> int:
+            with _refusals():
+                return self._resources.gpus(self._arm(wildcards), stage)
+
+        return count
 
     def memory(self, stage: str) -> Callable[..., int]:
-        """A stage's memory in MB. A job that wants more than the machine has runs alone."""
+        """A stage's memory in MB."""
 
         def megabytes(wildcards: Any, input: Any) -> int:  # naming `input` makes Snakemake wait for the pins
-            wanted: float = _BASE_MEMORY_MB
-            if stage in ("train", "sample"):
-                arm = self._arm(wildcards)
-                pin = self.store.pin(arm.model)
-                size = read_record(pin)["bytes"] if pin.exists() else 0
-                wanted = (arm.resources.memory_gb or 0) * 1000 or wanted + 4 * size / 1e6
-            return int(min(wanted, machine.memory_mb()))
+            return self._resources.memory_mb(self._arm(wildcards) if stage in ("train", "sample") else None)
 
         return megabytes
-
-    @functools.cached_property
-    def _cores(self) -> int:
-        return min(self._workflow.resource_settings.cores or machine.cores(), machine.cores())
 
     @functools.cached_property
     def _stamps(self) -> dict[str, Path]:
@@ -202,10 +218,8 @@ class Controller:
         return self._stamps[".".join(map(str, job))]
 
     def _arm(self, wildcards: Any) -> Arm:
-        try:
+        with _refusals():
             return self.study.arm(wildcards.arm)
-        except UserError as error:
-            _refuse(error)
 
     def _run(self, wildcards: Any) -> tuple[str, int]:
         self._arm(wildcards)
@@ -213,6 +227,3 @@ class Controller:
             hint = suggest(wildcards.seed, map(str, self.study.seeds))
             _refuse(f"{self.study.source}: seeds: no seed {wildcards.seed}; {hint}")
         return wildcards.arm, int(wildcards.seed)
-
-    def _done(self, arm: str, seed: int, what: str) -> Path:
-        return self.store.root / "done" / f"{arm}.seed-{seed}.{what}"

@@ -7,11 +7,14 @@ import logging
 import os
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from grpoflow.config.study import Study
-from grpoflow.core.files import staged
+from grpoflow.core import gpus
+from grpoflow.core.deadline import OutOfTime
+from grpoflow.core.files import staged, write_record
 from grpoflow.core.process import describe, set_up_process
 from grpoflow.core.store import Store
 from grpoflow.errors import UserError
@@ -20,6 +23,8 @@ log = logging.getLogger("grpoflow.jobs")
 
 #: Names the file in which the controller froze the study.
 STUDY_VARIABLE = "GRPOFLOW_STUDY"
+#: Set when jobs run on the controller's machine.
+SHARED_MACHINE_VARIABLE = "GRPOFLOW_SHARED_MACHINE"
 
 
 def frozen_study() -> Study:
@@ -61,12 +66,14 @@ def _sample(store: Store, arm: str, seed: str) -> None:
     from grpoflow.evaluate.sample import sample
 
     sample(store.arm(arm), int(seed), store.arm(arm).samples(int(seed)))
+    write_record(store.done("sample", arm, int(seed)), {})
 
 
 def _score(store: Store, arm: str, seed: str) -> None:
     from grpoflow.evaluate.score import score
 
     score(store.arm(arm), int(seed), store.arm(arm).samples(int(seed)))
+    write_record(store.done("score", arm, int(seed)), {})
 
 
 def _database(store: Store) -> None:
@@ -93,21 +100,38 @@ STAGES: dict[str, Callable[..., None]] = {
 
 
 def main(stage: str, log_file: str, *wildcards: str) -> int:
-    """Run one job. A failure that the user can mend is left for the controller to repeat."""
+    """Run one job. A failure leaves its message for the controller, which then does not try the job again."""
     set_up_process(Path(log_file))
+    if stage != "fetch":
+        os.environ["HF_HUB_OFFLINE"] = "1"
     store = Store(frozen_study())
     try:
-        STAGES[stage](store, *wildcards)
-    except (UserError, OSError) as error:
-        log.debug("the failure in full:", exc_info=not isinstance(error, UserError))
-        log.error("%s", describe(error))
-        with staged(store.failures / ".".join((stage, *wildcards))) as draft:
-            draft.write_text(describe(error), encoding="utf-8")
+        with _gpus(store, stage, wildcards):
+            STAGES[stage](store, *wildcards)
+    except OutOfTime as pause:
+        log.warning("%s; the same command carries on", pause)
         return 1
-    except Exception:
+    except (UserError, OSError) as error:
+        log.error("%s", describe(error))
+        store.fail(store.failure(stage, *wildcards), describe(error))
+        return 1
+    except Exception as error:
         log.exception("%s failed", stage)
+        store.fail(store.failure(stage, *wildcards), f"{type(error).__name__} in {stage}; see {log_file}")
         return 1
     return 0
+
+
+@contextmanager
+def _gpus(store: Store, stage: str, wildcards: Sequence[str]) -> Iterator[None]:
+    """On a cluster a job uses the GPUs that it was given. On one machine it claims some that are free."""
+    arm = store.study.arms[wildcards[0]] if stage in ("train", "sample") else None
+    shared = os.environ.get(SHARED_MACHINE_VARIABLE)
+    with gpus.claim(store.root, arm.gpus(stage) if arm else 0) if shared else nullcontext(gpus.visible()) as devices:
+        gpus.use(devices, arm.resources.processes if arm and stage == "train" else 1)
+        if devices:
+            log.info("%s has GPU %s", " ".join((stage, *wildcards)), ",".join(devices))
+        yield
 
 
 if __name__ == "__main__":

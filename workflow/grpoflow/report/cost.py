@@ -62,6 +62,7 @@ def spending(db: DuckDBPyConnection) -> dict[str, Any]:
     return {
         **query(db, f"SELECT {_SUMS} FROM judge_calls")[0],
         "by_arm_and_stage": parts,
+        "by_run": query(db, f"SELECT arm, seed, {_SUMS} FROM judge_calls GROUP BY ALL ORDER BY arm, seed"),
         "by_status": {row["status"]: row["calls"] for row in statuses},
     }
 

@@ -10,13 +10,14 @@ from typing import Any
 import duckdb
 import numpy as np
 
-from grpoflow.core.files import read_record, staged
+from grpoflow.core.files import read_record, remove, staged
 from grpoflow.core.records import mean_of
-from grpoflow.core.store import ArmStore, Store
+from grpoflow.core.store import Store
 from grpoflow.data.prepare import arrow_folder
 from grpoflow.evaluate.statistics import paired_interval
 from grpoflow.report.cost import load_ledger
 from grpoflow.report.sql import Rows, insert, query, run_script
+from grpoflow.report.states import state_of
 
 #: The version of the tables, in `study.format`.
 FORMAT = 1
@@ -26,12 +27,14 @@ _OPINIONS = {"quality", "deviation", "coverage", "vendi", "unjudged"}
 def build_database(store: Store) -> None:
     """A notebook that has the old file open keeps it, and never blocks this."""
     study = store.study
+    for torn in study.results.glob(f".{store.database.name}.*"):  # what a killed build left
+        remove(torn)
     with staged(store.database) as draft, duckdb.connect(draft) as db:
         run_script(db, "schema.sql")
         config = study.model_dump_json(include={"seeds", "arms", "contrasts", "budget_usd"})
         insert(db, "study", [{"format": FORMAT, "source": str(study.source), "config": config}])
         for name, seed in study.runs:
-            _add_run(db, store.arm(name), seed)
+            _add_run(db, store, name, seed)
         _add_prompts(db, store)
         db.execute(
             """INSERT INTO metrics SELECT arm, seed, step, metric, avg(value ORDER BY prompt_id), count(value),
@@ -42,20 +45,30 @@ def build_database(store: Store) -> None:
         load_ledger(db, store)
 
 
-def _add_run(db: duckdb.DuckDBPyConnection, arm: ArmStore, seed: int) -> None:
-    run, ids = arm.run(seed), {"arm": arm.name, "seed": seed}
-    outcome = read_record(run.outcome)
-    plain = {name: outcome[name] for name in ("status", "steps", "final_step", "reason", "key", "engine")}
-    insert(db, "runs", [{**ids, **plain, **{name: json.dumps(outcome[name]) for name in ("versions", "hardware")}}])
+def _add_run(db: duckdb.DuckDBPyConnection, store: Store, name: str, seed: int) -> None:
+    state, ids = state_of(store, name, seed), {"arm": name, "seed": seed}
+    row = {**ids, "status": state.status, "reason": state.reason, "steps": state.steps}
+    if not state.run:
+        insert(db, "runs", [row])
+        return
+    arm, run = store.arm(name), state.run
+    evaluated = arm.evaluated(seed)
+    if run.outcome.exists():
+        outcome = read_record(run.outcome)
+        row |= {column: outcome[column] for column in ("final_step", "key", "engine")}
+        row |= {column: json.dumps(outcome[column]) for column in ("versions", "hardware")}
+        if last := evaluated.get(outcome["final_step"]):
+            row["eval_engine"] = read_record(last)["engine"]
+    insert(db, "runs", [row])
 
-    records = [read_record(run.step_file(step)) for step in range(1, outcome["steps"] + 1)]
+    records = [read_record(run.step_file(step)) for step in range(1, state.steps + 1)]
     insert(db, "steps", [{**ids, **record["figures"]} for record in records])
     rollouts = [{**ids, "step": record["figures"]["step"], **row} for record in records for row in record["rollouts"]]
     insert(db, "rollouts", rollouts)
 
     samples: Rows = []
     metrics: Rows = []
-    for step, path in arm.samples(seed).items():
+    for step, path in evaluated.items():
         for prompt_samples, prompt_metrics in _evaluated(path, arm.scores(path), {**ids, "step": step}):
             samples += prompt_samples
             metrics += prompt_metrics

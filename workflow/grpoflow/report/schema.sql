@@ -2,13 +2,13 @@
 CREATE TABLE study (format INTEGER, source VARCHAR, config JSON);
 CREATE TABLE runs (
     arm VARCHAR, seed BIGINT, status VARCHAR, steps INTEGER, final_step INTEGER, reason VARCHAR,
-    key VARCHAR, engine VARCHAR, versions JSON, hardware JSON
+    key VARCHAR, engine VARCHAR, eval_engine VARCHAR, versions JSON, hardware JSON
 );
 CREATE TABLE prompts (prompt_id VARCHAR, prompt VARCHAR);
 CREATE TABLE steps (arm VARCHAR, seed BIGINT, step INTEGER, seconds DOUBLE, entropy DOUBLE, reward DOUBLE);
 CREATE TABLE rollouts (
     arm VARCHAR, seed BIGINT, step INTEGER, prompt_id VARCHAR, sample INTEGER, completion VARCHAR,
-    gate VARCHAR, tokens INTEGER, advantage DOUBLE, reward DOUBLE
+    gate VARCHAR, tokens INTEGER, policy_version INTEGER, advantage DOUBLE, reward DOUBLE
 );
 CREATE TABLE samples (
     arm VARCHAR, seed BIGINT, step INTEGER, prompt_id VARCHAR, sample INTEGER, completion VARCHAR,

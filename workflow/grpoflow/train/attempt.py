@@ -2,36 +2,34 @@
 
 import logging
 import math
-import os
 import platform
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from grpoflow.adapters import build_adapter
-from grpoflow.config.hashing import derive_seed
-from grpoflow.core.files import staged, write_record
-from grpoflow.core.records import Diverged, Policy, optional
+from grpoflow import __version__
+from grpoflow.core.deadline import Deadline, OutOfTime
+from grpoflow.core.files import read_record, staged, write_record
+from grpoflow.core.records import Diverged, optional
 from grpoflow.core.store import ArmStore
-from grpoflow.data.prepare import load_split
-from grpoflow.engines import build_engine
-from grpoflow.engines.groups import GroupSampler
-from grpoflow.errors import UserError
+from grpoflow.engines.choice import Choice, choose
 from grpoflow.judge import Judge, JudgeStopped
 from grpoflow.models import loading
 from grpoflow.models.fetch import locate
-from grpoflow.models.renderer import Renderer
 from grpoflow.tasks import build_task
-from grpoflow.train import guardrail
+from grpoflow.train import guardrail, team
+from grpoflow.train.assembly import assemble
 from grpoflow.train.progress import Progress
-from grpoflow.train.trainer import Parts, StudyTrainer, trl_config
+from grpoflow.train.trainer import Leader, StudyTrainer
 
 log = logging.getLogger(__name__)
 
 MAX_LOGPROB_GAP = 0.1
-_LIBRARIES = ("grpoflow", "torch", "transformers", "trl", "peft", "sentence-transformers")
+_LIBRARIES = ("torch", "transformers", "trl", "peft", "sentence-transformers")
 
 
 class _Stop(Exception):
@@ -43,76 +41,65 @@ class _Stop(Exception):
 
 
 class Attempt:
-    """Loads the policy and builds the trainer. The caller holds the run's lease."""
+    """The leader's side of a run. The caller holds the run's lease."""
 
     def __init__(self, arm: ArmStore, seed: int, judge: Judge) -> None:
-        self._arm, self._run, config = arm, arm.run(seed), arm.config
-        examples = load_split(arm.store, arm.name, "train")
-        if len(examples) < config.train.prompts_per_step:
-            raise UserError(
-                f"{arm.store.study.source}: train.prompts_per_step is {config.train.prompts_per_step}, "
-                f"but {config.task.data} leaves only {len(examples)} training prompts"
-            )
-        task = build_task(arm.store, config, judge)
-        self._source = locate(arm.store, config.model)
-        adapter = build_adapter(config.adapter, self._source.revision)
-        base = loading.load_causal_lm(self._source)
-        torch.manual_seed(derive_seed("adapter", seed))
-        self._model = adapter.build(base)
-        sampler = GroupSampler(
-            build_engine(config.engine, self._model, adapter),
-            Renderer(self._source, config.task),
-            config.train.group_size,
-            config.train.max_tokens,
-            config.train.temperature,
-        )
-        self._parts = Parts(config, seed, examples, adapter, sampler, task)
+        self._arm, self._seed, self._judge, self._run = arm, seed, judge, arm.run(seed)
         self._label = f"{arm.name} seed {seed}"
-        args = trl_config(config, seed, self._run.folder)
-        args.run_name = f"{arm.name}-seed-{seed}"
-        if args.report_to:
-            _direct_loggers(arm.store.study.results / "logs", args.run_name, arm.keys.run(seed))
-        self.trainer = StudyTrainer(self._model, args, self._parts, self._on_step)
+        self._deadline = Deadline()
+        self._start = self._run.resume()
+        self._history = self._run.history(self._start)
+        self._hardware = _hardware(arm.config.resources.processes)
+        self._choice = self._pinned_engine()
+
+    @contextmanager
+    def trainer(self) -> Iterator[StudyTrainer]:
+        """Load the models and build the trainer. Its engine and followers end with the block."""
+        arm, choice = self._arm, self._choice
+        with team.followers(arm, self._seed, choice.kind, self._start):
+            leader = Leader(choice, build_task(arm.store, arm.config, self._judge), self._on_step)
+            self._trainer = assemble(arm, self._seed, choice.kind == "torch", leader)
+            with closing(self._trainer.parts.sampler.engine):
+                yield self._trainer
 
     def train(self) -> None:
-        """Train to the end and write the run's outcome. A stopped judge leaves a checkpoint instead."""
-        run = self._run
-        start = run.resume()
-        self._history = run.history(start)
-        if start:
-            log.info("%s: carrying on from step %d", self._label, start)
-            self._parts.adapter.load(self._model, run.weights(start))
-        else:
-            self._save(0)
-        with staged(run.tokenizer) as draft:
-            self._parts.sampler.renderer.tokenizer.save_pretrained(draft)
-        try:
-            with Progress(self._label, start, run.steps) as self._progress:
-                self._train_from(start)
-        except _Stop as stop:
-            self._finish("stopped", str(stop), max(step for step in run.saved_steps() if step <= stop.sound))
-        except JudgeStopped:
-            if len(self._history) not in run.saved_steps():
-                self._save(len(self._history))
-            raise
-        else:
-            self._finish("finished", None, run.steps)
+        """Train to the end and write the run's outcome. A stopped judge or the deadline leaves a checkpoint."""
+        run, start = self._run, self._start
+        with self.trainer() as trainer:
+            if start:
+                log.info("%s: carrying on from step %d", self._label, start)
+            else:
+                self._save(0)
+            with staged(run.tokenizer) as draft:
+                trainer.parts.sampler.renderer.tokenizer.save_pretrained(draft)
+            try:
+                with Progress(self._label, start, run.steps) as self._progress:
+                    trainer.train_from(run, start)
+            except Diverged as error:
+                self._finish(f"diverged after step {len(self._history)}: {error}", len(self._history) - 1)
+            except _Stop as stop:
+                self._finish(str(stop), stop.sound)
+            except (JudgeStopped, OutOfTime):
+                if len(self._history) not in run.saved_steps():
+                    self._save(len(self._history))
+                raise
+            else:
+                self._finish(None, run.steps)
 
-    def _train_from(self, start: int) -> None:
-        try:
-            if start < self._run.steps:
-                self.trainer.train(resume_from_checkpoint=str(self._run.state(start)) if start else None)
-            # Each step shows that the one before left sound weights. This shows it of the last.
-            sampler = self._parts.sampler
-            last = GroupSampler(sampler.engine, sampler.renderer, 1, 1, sampler.temperature)
-            last.draw(self._parts.examples[:1], Policy(self._run.steps))
-        except Diverged as error:
-            step = len(self._history)
-            raise _Stop(f"diverged after step {step}: {error}", max(0, step - 1)) from None
+    def _pinned_engine(self) -> Choice:
+        """The engine of the attempt that began the run. `auto` must not change its mind on another node."""
+        config, path = self._arm.config, self._run.beginning
+        if not self._start:
+            choice = choose(config.engine, config, loading.device().type == "cuda")
+            write_record(path, {"engine": choice.kind, "reason": choice.reason, "hardware": self._hardware})
+        began = read_record(path)
+        if began["hardware"] != self._hardware:
+            log.warning("%s began on %s, so rounding will differ from an unbroken run", self._label, began["hardware"])
+        return Choice(began["engine"], began["reason"])
 
     def _on_step(self, figures: dict[str, Any], rollouts: list[dict[str, Any]]) -> None:
         config, step = self._arm.config, figures["step"]
-        finite = math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"])
+        finite = all(math.isfinite(figures[name]) for name in ("loss", "grad_norm", "logprob_gap"))
         figures = {name: optional(value) if isinstance(value, float) else value for name, value in figures.items()}
         write_record(self._run.step_file(step), {"figures": figures, "rollouts": rollouts})
         self._history.append(figures)
@@ -120,50 +107,52 @@ class Attempt:
 
         # Step n's figures describe the weights after step n - 1.
         if not finite:
-            raise _Stop(f"diverged at step {step}: the loss or its gradient is not finite", max(0, step - 2))
+            raise _Stop(f"diverged at step {step}: the loss or its gradient is not finite", step - 2)
         if figures["logprob_gap"] > MAX_LOGPROB_GAP:
             gap = f"the sampler's and the trainer's log-probabilities differ by {figures['logprob_gap']:.2f} a token"
-            raise _Stop(f"diverged at step {step}: {gap}", max(0, step - 2))
+            raise _Stop(f"diverged at step {step}: {gap}", step - 2)
         if reason := guardrail.collapse(self._history, config.guardrail):
             raise _Stop(f"guardrail at step {step}: {reason}", step - config.guardrail.window)
         if guardrail.stalled(self._history, config.guardrail):
             log.warning("%s: every group of the last %d steps was tied", self._label, config.guardrail.window)
         if step % config.train.save_every == 0 or step == self._run.steps:
             self._save(step)
+        slowest = max(past["seconds"] for past in self._history[self._start :][-10:])
+        if step < self._run.steps and not self._deadline.allows(1.5 * slowest):
+            raise OutOfTime(f"{self._label}: saved at step {step} of {self._run.steps}, as the job's time is nearly up")
 
     def _save(self, step: int) -> None:
         def write(weights: Path, state: Path) -> None:
-            self._parts.adapter.save(self._model, weights)
+            self._trainer.parts.adapter.save(self._trainer.model, weights)
             if step:
-                self.trainer.save_state_to(state)
+                self._trainer.save_state_to(state)
 
         self._run.save(step, write, self._arm.config.train.kept_every)
 
-    def _finish(self, status: str, reason: str | None, final_step: int) -> None:
-        device = loading.device()
+    def _finish(self, reason: str | None, sound: int) -> None:
+        source = locate(self._arm.store, self._arm.config.model)
+        libraries = {name: version(name) for name in _LIBRARIES}
         outcome = {
-            "status": status,
+            "status": "stopped" if reason else "finished",
             "reason": reason,
             "steps": len(self._history),
-            "final_step": final_step,
-            "key": self._arm.keys.run(self._parts.seed),
-            "base_model": self._source.name,
-            "base_revision": self._source.revision,
-            "engine": self._parts.sampler.engine.name,
-            "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
-            "hardware": {
-                "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
-                "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
-                "threads": torch.get_num_threads(),
-                "dtype": str(loading.dtype()).removeprefix("torch."),
-            },
+            "final_step": max(step for step in self._run.saved_steps() if step <= max(0, sound)),
+            "key": self._arm.keys.run(self._seed),
+            "base_model": source.name,
+            "base_revision": source.revision,
+            "engine": self._choice.kind,
+            "engine_reason": self._choice.reason,
+            "versions": {"grpoflow": __version__, "python": platform.python_version(), **libraries},
+            "hardware": self._hardware,
         }
         write_record(self._run.outcome, outcome, indent=2)
 
 
-def _direct_loggers(logs: Path, name: str, key: str) -> None:
-    """Tell the optional loggers where to write. They take this from the environment alone."""
-    os.environ["TENSORBOARD_LOGGING_DIR"] = str(logs / "tensorboard" / f"{name}-{key[:8]}")
-    os.environ["WANDB_RUN_ID"] = key
-    for variable, value in {"WANDB_DIR": str(logs), "WANDB_PROJECT": "grpoflow", "WANDB_RESUME": "allow"}.items():
-        os.environ.setdefault(variable, value)
+def _hardware(processes: int) -> dict[str, Any]:
+    return {
+        "device": torch.cuda.get_device_name() if loading.device().type == "cuda" else "cpu",
+        "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "threads": torch.get_num_threads(),
+        "processes": processes,
+        "dtype": str(loading.dtype()).removeprefix("torch."),
+    }

@@ -37,12 +37,18 @@ class Batch:
                 "sample": index,
                 "completion": drawn.group.completions[index].text,
                 "tokens": len(drawn.samples[index].token_ids),
+                "policy_version": drawn.samples[index].version,
                 "advantage": optional(next(advantages)),
                 **row,
             }
             for drawn, score in zip(self.drawn, self.scores, strict=True)
             for index, row in enumerate(reward_rows(score, self.reward.weights))
         ]
+
+    @property
+    def judged_tokens(self) -> int:
+        """The tokens that count in the loss."""
+        return sum(row["tokens"] for row in self.rollouts if row["advantage"] is not None)
 
     def figures(self) -> dict[str, float | None]:
         """The step's means. Measured values leave out the rows that have none."""

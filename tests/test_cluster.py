@@ -1,0 +1,124 @@
+"""Several processes, GPUs, deadlines and full disks, as far as one CPU machine shows them."""
+
+import math
+import os
+import re
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load
+
+from grpoflow.config.engines import EngineConfig
+from grpoflow.core import gpus
+from grpoflow.core.deadline import OutOfTime, seconds_in
+from grpoflow.core.files import read_record
+from grpoflow.engines.choice import Choice, choose
+from grpoflow.errors import UserError
+from harness import wait_for
+
+
+@pytest.mark.parametrize("shard", [False, True], ids=["ddp", "fsdp"])
+def test_two_processes_make_the_one_process_update(project, twin, shard):
+    """Three groups of four over two processes, so that one group's rows are split between them."""
+    for each in (project, twin):
+        each.edit(train={"steps": 3, "prompts_per_step": 3, "group_size": 4, "beta": 0.02}, reward={"deviation": 0.5})
+    project.edit(resources={"processes": 2, "shard": shard}).prepare()
+    project.snakemake(project.results / "e0/seed-42/run.json")
+    twin.run("train")
+    assert project.outcome()["hardware"]["processes"] == 2
+    for ours, theirs in zip(project.records(), twin.records(), strict=True):
+        for name in ("completion", "advantage"):
+            expected = [row[name] for row in theirs["rollouts"]]
+            assert [row[name] for row in ours["rollouts"]] == pytest.approx(expected, abs=1e-4)
+        assert ours["figures"]["grad_norm"] == pytest.approx(theirs["figures"]["grad_norm"], rel=1e-3)
+    torch.testing.assert_close(load(project.adapter()), load(twin.adapter()), atol=3e-4, rtol=0)
+
+
+def test_concurrent_jobs_get_different_gpus(project):
+    """The devices are only names here: torch finds none of them, and trains on the CPU."""
+    project.env["CUDA_VISIBLE_DEVICES"] = "5,7"
+    project.edit(arms={"e1": {"reward": {"deviation": 0.5}}}, engine={"kind": "torch"}).prepare()
+    output = project.snakemake("--until", "train")
+    assert sorted(re.findall(r"train e\d 42 has GPU (\S+)", output)) == ["5", "7"]
+
+
+def test_a_claim_takes_only_free_gpus_and_gives_them_back(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
+    with gpus.claim(tmp_path, 1) as first, gpus.claim(tmp_path, 2) as second:
+        assert (first, second) == (["0"], ["1", "2"])
+    with gpus.claim(tmp_path, 3) as third:
+        assert third == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "python", "rank", "expected"),
+    [
+        (True, "sh", 12, Choice("vllm", "there is a GPU, and vLLM can serve the adapter")),
+        (False, "sh", 12, Choice("torch", "there is no GPU")),
+        (True, "no-such-vllm", 12, Choice("torch", "vLLM is not installed")),
+        (True, "sh", 600, Choice("torch", "vLLM cannot serve this adapter")),
+    ],
+)
+def test_auto_says_which_engine_and_why(project, gpu, python, rank, expected):
+    arm = project.edit(adapter={"rank": rank}).store.study.arms["e0"]
+    assert choose(EngineConfig(python=python), arm, gpu) == expected
+
+
+def test_check_refuses_a_vllm_that_is_not_there(project, cli):
+    code, _, err = cli("check", project.edit(engine={"kind": "vllm", "python": "no-such-vllm"}).config)
+    assert code == 2
+    assert "engine.python: no-such-vllm is not a program" in err
+
+
+def test_a_run_saves_before_its_deadline_and_keeps_its_engine(project, twin, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(time.time()))
+    with pytest.raises(OutOfTime, match="saved at step 1 of 4"):
+        project.run("train")
+    assert not project.store.arm("e0").run(42).outcome.exists()
+    monkeypatch.delenv("SLURM_JOB_END_TIME")
+    expected = twin.run("train").adapter()
+    monkeypatch.setattr("grpoflow.train.attempt.choose", lambda *_: Choice("vllm", "this node has a GPU"))
+    assert project.run("train").adapter() == expected
+    assert project.outcome()["engine"] == "torch"
+
+
+def test_squeue_times():
+    texts = ("4:05", "2:00:01", "1-00:00:30\n", "UNLIMITED")
+    assert [seconds_in(text) for text in texts] == [245, 7201, 86430, math.inf]
+
+
+def test_a_full_disk_is_a_clear_error_that_loses_nothing(project, twin):
+    expected = twin.edit(train={"steps": 12}).run("train").adapter()
+    project.results.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400k", "tmpfs", project.results], check=False).returncode:
+        pytest.skip("mounting a small file system needs root")
+    try:
+        with pytest.raises(UserError, match="the disk is full"):
+            project.edit(train={"steps": 12}).run("train")
+        run = project.store.arm("e0").run(42)
+        assert read_record(run.checkpoint(run.saved_steps()[-1]) / "checkpoint.json")
+        saved = {path: when for path, when in project.trained().items() if int(path.stem) <= run.saved_steps()[-1]}
+        subprocess.run(["mount", "-o", "remount,size=50m", project.results], check=True)
+        assert project.run("train").adapter() == expected
+        assert saved
+        assert saved.items() <= project.trained().items()
+    finally:
+        subprocess.run(["umount", "--lazy", project.results], check=True)
+
+
+def test_a_tethered_process_and_its_children_end_with_a_killed_parent():
+    script = (
+        "import os, time; from grpoflow.core.tether import Tethered;"
+        "child = Tethered(['sh', '-c', 'sleep 60 & sleep 60'], os.environ); time.sleep(60)"
+    )
+    parent = psutil.Popen([sys.executable, "-c", script], env=os.environ)
+    try:
+        wait_for(lambda: sum(child.name() == "sleep" for child in parent.children(recursive=True)) == 2)
+        family = parent.children(recursive=True)
+    finally:
+        parent.kill()
+    assert not psutil.wait_procs(family, timeout=10)[1]

@@ -1,0 +1,83 @@
+"""Settings of what samples completions."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from grpoflow.config.block import ENVIRONMENT_NAME, Block, check_address, invalid
+
+Sync = Literal["auto", "shared", "lora_swap", "lora_restart", "restart", "in_place"]
+
+#: The values that vLLM's `--max-lora-rank` takes.
+VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+
+_LAUNCH = {"python", "args", "memory_share", "start_timeout"}
+_USED_BY = {
+    "torch": set(),
+    "auto": _LAUNCH | {"timeout"},
+    "vllm": _LAUNCH | {"timeout"},
+    "server": _LAUNCH | {"timeout", "gpus"},
+    "url": {"timeout", "url", "api_key_env"},
+}
+
+
+class EngineConfig(Block):
+    """What samples completions, and how new weights reach it."""
+
+    kind: Literal["auto", "torch", "vllm", "server"] = "auto"
+    """`torch` samples from the trainer's own weights. `vllm` shares the trainer's GPU. `server` is vLLM on
+    further GPUs, or at `url`. `auto` takes `vllm` where there is a GPU and it can serve the adapter."""
+    batch_size: int = Field(64, ge=1)
+    """The most completions sampled at once."""
+    sync: Sync = "auto"
+    """How the trainer's weights reach the sampler. `auto` takes `shared` for torch and `lora_swap` for vLLM."""
+    sync_every: int = Field(3, ge=1)
+    """Steps between restarts, for `lora_restart` and `restart`."""
+    memory_share: float | None = Field(None, gt=0, lt=1)
+    """vLLM's share of GPU memory. Unset: 0.3 beside a trainer, and else 0.85."""
+    gpus: int = Field(1, ge=1)
+    """The GPUs of a server that grpoflow starts, in tensor parallel."""
+    url: str | None = None
+    """The address of a vLLM server of your own, which must see the results folder at the same path."""
+    api_key_env: str | None = Field(None, pattern=ENVIRONMENT_NAME)
+    """The name of the environment variable that holds that server's key."""
+    python: str | None = Field(None, min_length=1)
+    """The Python of another environment, in which vLLM is installed. Unset: grpoflow's own."""
+    args: list[str] = []
+    """More arguments for `vllm serve`."""
+    timeout: float = Field(600.0, gt=0)
+    """Seconds without an answer after which vLLM counts as hung."""
+    start_timeout: float = Field(1200.0, gt=0)
+    """Seconds that vLLM may take to start."""
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        use = "url" if self.url and self.kind == "server" else self.kind
+        changed = self.model_dump(exclude_defaults=True).keys()
+        if idle := sorted(changed - _USED_BY[use] - {"kind", "batch_size", "sync", "sync_every"}):
+            raise invalid(idle[0], f"does nothing with {'a url' if use == 'url' else f'kind: {self.kind}'}")
+        vllm = ("lora_swap", "lora_restart", "restart", "in_place")
+        syncs = {"auto": (), "torch": ("shared",), "url": ("lora_swap",)}.get(use, vllm)
+        if self.sync not in ("auto", *syncs):
+            what = "a server that grpoflow does not own" if use == "url" else f"kind: {self.kind}"
+            raise invalid("sync", f"{self.sync} cannot work with {what}, which takes {', '.join(('auto', *syncs))}")
+        if "sync_every" in changed and not self.restarts:
+            raise invalid("sync_every", "does nothing unless sync is lora_restart or restart")
+        if self.url:
+            check_address("url", self.url)
+        return self
+
+    @property
+    def restarts(self) -> bool:
+        """Whether new weights arrive by restarting vLLM, so that the sampler lags the trainer."""
+        return self.sync in ("lora_restart", "restart")
+
+    @property
+    def merges(self) -> bool:
+        """Whether vLLM is given whole weights in training, and not an adapter."""
+        return self.sync in ("restart", "in_place")
+
+    @property
+    def own_gpus(self) -> int:
+        """The GPUs that this engine needs apart from the trainer's."""
+        return self.gpus if self.kind == "server" and not self.url else 0

@@ -1,0 +1,54 @@
+"""Which GPUs a process uses. All of this must happen before torch first looks for one."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_SPARE = "GRPOFLOW_SERVER_GPUS"
+
+
+def visible() -> list[str]:
+    """The NVIDIA GPUs that this process may use."""
+    if _VISIBLE in os.environ:
+        return [name for name in os.environ[_VISIBLE].split(",") if name not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False).stdout
+    return [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+
+
+def use(devices: list[str], own: int) -> None:
+    """Let torch see the first `own` devices, and keep the rest for a vLLM server."""
+    os.environ[_VISIBLE], os.environ[_SPARE] = ",".join(devices[:own]), ",".join(devices[own:])
+
+
+def spare() -> list[str]:
+    """The devices that `use` kept for a server."""
+    return [name for name in os.environ.get(_SPARE, "").split(",") if name]
+
+
+@contextmanager
+def claim(folder: Path, count: int) -> Iterator[list[str]]:
+    """Hold `count` of the visible GPUs, or all if there are fewer, against other jobs that claim in `folder`."""
+    devices = visible() if count else []
+    while True:
+        with ExitStack() as locks:
+            held: list[str] = []
+            for device in devices:
+                if len(held) < count:
+                    with suppress(Timeout):
+                        name = f".{socket.gethostname()}.{device.replace('/', '_')}.lock"
+                        locks.enter_context(FileLock(folder / name, timeout=0))
+                        held.append(device)
+            if len(held) == min(count, len(devices)):
+                yield held
+                return
+        time.sleep(1)

@@ -1,0 +1,92 @@
+"""Which engine a setting comes to, and building it."""
+
+import logging
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from grpoflow.config.engines import EngineConfig
+from grpoflow.config.settings import Arm
+from grpoflow.core.interfaces import Adapter, Engine
+from grpoflow.errors import UserError
+
+if TYPE_CHECKING:
+    from grpoflow.models.fetch import Pretrained
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An engine's kind, never `auto`, and why it was taken."""
+
+    kind: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What an engine samples from."""
+
+    arm: Arm
+    source: "Pretrained"
+    adapter: Adapter
+    #: Gives the model with its adapter. Evaluation loads it only for an engine that asks.
+    model: Callable[[], Any]
+    context: int | None
+    log_file: Path
+    #: In training, a folder on the results' file system through which new weights are handed over.
+    scratch: Path | None = None
+
+    @property
+    def training(self) -> bool:
+        """Whether the weights are a trainer's, and not saved checkpoints."""
+        return self.scratch is not None
+
+
+def find_vllm(config: EngineConfig) -> Path | None:
+    """The Python that runs vLLM. Links are not resolved, since that would leave its environment."""
+    if config.python:
+        found = shutil.which(config.python)
+        return Path(found).absolute() if found else None
+    return Path(sys.executable) if find_spec("vllm") else None
+
+
+def require_vllm(config: EngineConfig) -> Path:
+    """The Python that runs vLLM, which must be there."""
+    if found := find_vllm(config):
+        return found
+    if config.python:
+        raise UserError(f"engine.python: {config.python} is not a program")
+    raise UserError(
+        "engine: vLLM is not installed; install the vllm extra (pip install '.[vllm]'), or set engine.python"
+    )
+
+
+def choose(config: EngineConfig, arm: Arm, has_gpu: bool) -> Choice:
+    """Settle `auto`."""
+    if config.kind != "auto":
+        return Choice(config.kind, "the study asks for it")
+    if not has_gpu:
+        return Choice("torch", "there is no GPU")
+    if not find_vllm(config):
+        return Choice("torch", "vLLM is not installed")
+    if arm.adapter.vllm_rank is None:
+        return Choice("torch", "vLLM cannot serve this adapter")
+    return Choice("vllm", "there is a GPU, and vLLM can serve the adapter")
+
+
+def build_engine(config: EngineConfig, choice: Choice, setting: Setting) -> Engine:
+    """The chosen engine. The caller closes it."""
+    log.info("engine: %s, because %s", choice.kind, choice.reason)
+    if choice.kind == "torch":
+        from grpoflow.engines.torch_engine import TorchEngine
+
+        return TorchEngine(setting.model(), setting.adapter, config.batch_size)
+    from grpoflow.engines.vllm_engine import VllmEngine
+
+    return VllmEngine(config, setting)

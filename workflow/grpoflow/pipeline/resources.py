@@ -1,0 +1,58 @@
+"""What each job asks for: all that it wants on a cluster, and no more than there is on one machine."""
+
+import functools
+from typing import Any
+
+from grpoflow.config.settings import Arm
+from grpoflow.core import gpus, machine
+from grpoflow.core.files import read_record
+from grpoflow.core.store import Store
+from grpoflow.errors import UserError
+
+_MAX_DEFAULT_THREADS = 8
+_BASE_MEMORY_MB = 4000
+
+
+class Resources:
+    """Use it only once Snakemake builds the DAG, which is when it knows its executor."""
+
+    def __init__(self, workflow: Any, store: Store) -> None:
+        self._workflow, self._store = workflow, store
+
+    def limit_to_machine(self) -> None:
+        """Keep the jobs that run side by side within this machine's cores, memory and GPUs."""
+        self._workflow.register_resource("_cores", self._cores)
+        for name, amount in (("mem_mb", machine.memory_mb()), ("gpu", len(self._gpus))):
+            if name not in self._workflow.global_resources:
+                self._workflow.register_resource(name, amount)
+
+    def threads(self, arm: Arm) -> int:
+        """The threads of a job that loads a model."""
+        wanted = arm.resources.threads or _MAX_DEFAULT_THREADS
+        return min(wanted, self._cores) if self._workflow.local_exec else wanted
+
+    def gpus(self, arm: Arm, stage: str) -> int:
+        """A job's GPUs. A machine that has none runs everything on its CPU."""
+        wanted = arm.gpus(stage)
+        if not self._workflow.local_exec:
+            return wanted
+        if 0 < len(self._gpus) < wanted and not self._workflow.dryrun:
+            raise UserError(f"a {stage} job needs {wanted} GPUs, and this machine has {len(self._gpus)}")
+        return wanted if self._gpus else 0
+
+    def memory_mb(self, arm: Arm | None) -> int:
+        """The memory of a job that loads `arm`'s policy, or of any other. One that wants all there is runs alone."""
+        wanted: float = _BASE_MEMORY_MB
+        if arm:
+            pin = self._store.pin(arm.model)
+            weights = read_record(pin)["bytes"] / 1e6 if pin.exists() else 0
+            wanted = (arm.resources.memory_gb or 0) * 1000 or (wanted + 4 * weights) * arm.resources.processes
+        return int(min(wanted, machine.memory_mb()) if self._workflow.local_exec else wanted)
+
+    @functools.cached_property
+    def _cores(self) -> int:
+        return min(self._workflow.resource_settings.cores or machine.cores(), machine.cores())
+
+    @functools.cached_property
+    def _gpus(self) -> list[str]:
+        return gpus.visible()

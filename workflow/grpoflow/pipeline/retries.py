@@ -1,0 +1,42 @@
+"""Decides which failed jobs are worth submitting again.
+
+Snakemake knows only a fixed count. The SLURM profile sets a high one, for runs that outlast the queue's
+limit, and this uses up the rest of it when a job has failed for good or is getting nowhere.
+"""
+
+from typing import Any
+
+from grpoflow.core.store import Store
+
+_FRUITLESS_ATTEMPTS = 3
+
+
+def limit_retries(scheduler: Any, store: Store) -> None:
+    """Put the decision in front of the scheduler's own handling of a failed job."""
+    handle_error = scheduler._handle_error
+    history: dict[str, list[int]] = {}
+
+    def decide(job: Any, **options: Any) -> None:
+        wildcards = [value for _, value in sorted(job.wildcards_dict.items())]
+        marker = store.failure(job.rule.name, *wildcards)
+        marks = history.setdefault(marker.name, [0])
+        marks.append(_progress(store, job.rule.name, wildcards))
+        if not marker.exists() and marks[-1 - _FRUITLESS_ATTEMPTS :] == [marks[-1]] * (1 + _FRUITLESS_ATTEMPTS):
+            store.fail(marker, f"{marker.name} failed {_FRUITLESS_ATTEMPTS} times in a row with no progress")
+        if marker.exists():
+            job.attempt = job.restart_times + 1
+        handle_error(job, **options)
+
+    scheduler._handle_error = decide
+
+
+def _progress(store: Store, stage: str, wildcards: list[str]) -> int:
+    """A number that grows when a job saves something."""
+    if stage not in ("train", "sample", "score"):
+        return 0
+    arm, seed = store.arm(wildcards[0]), int(wildcards[1])
+    if stage == "train":
+        return max(arm.run(seed).saved_steps(), default=0)
+    return sum(
+        path.exists() for samples in arm.samples(seed).values() for path in (samples, *arm.scores(samples).values())
+    )

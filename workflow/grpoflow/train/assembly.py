@@ -1,0 +1,62 @@
+"""Loads the policy and builds its trainer, in the leader and in each follower alike."""
+
+import os
+from pathlib import Path
+
+import torch
+from trl.trainer.utils import disable_dropout_in_model
+
+from grpoflow.adapters import build_adapter
+from grpoflow.config.hashing import derive_seed
+from grpoflow.core.store import ArmStore
+from grpoflow.data.prepare import load_split
+from grpoflow.engines.choice import Setting, build_engine
+from grpoflow.engines.groups import GroupSampler
+from grpoflow.engines.torch_engine import TorchEngine
+from grpoflow.errors import UserError
+from grpoflow.models import loading
+from grpoflow.models.fetch import locate
+from grpoflow.models.renderer import Renderer
+from grpoflow.train import team
+from grpoflow.train.arguments import trl_config
+from grpoflow.train.trainer import Leader, Parts, StudyTrainer
+
+
+def assemble(arm: ArmStore, seed: int, shares_weights: bool, leader: Leader | None) -> StudyTrainer:
+    """`shares_weights` says whether the run's engine is torch, with which followers can sample too."""
+    config, run, logs = arm.config, arm.run(seed), arm.store.study.results / "logs"
+    examples = load_split(arm.store, arm.name, "train")
+    if len(examples) < config.train.prompts_per_step:
+        raise UserError(
+            f"{arm.store.study.source}: train.prompts_per_step is {config.train.prompts_per_step}, "
+            f"but {config.task.data} leaves only {len(examples)} training prompts"
+        )
+    source = locate(arm.store, config.model)
+    renderer, adapter = Renderer(source, config.task), build_adapter(config.adapter, source.revision)
+    base = loading.load_causal_lm(source, on_cpu=config.resources.shard)
+    disable_dropout_in_model(base)
+    torch.manual_seed(derive_seed("adapter", seed))
+    model = adapter.build(base)
+    if config.resources.shard:
+        team.shard(model)
+
+    name = f"{arm.name}-seed-{seed}"
+    args = trl_config(config, seed, run.folder, name, reports=leader is not None)
+    if args.report_to:
+        _direct_loggers(logs, name, arm.keys.run(seed))
+    if leader:
+        places = (logs / "vllm" / f"train.{name}.log", run.folder / ".engine.draft")
+        setting = Setting(config, source, adapter, lambda: model, renderer.context, *places)
+        engine = build_engine(config.engine, leader.choice, setting)
+    else:
+        engine = TorchEngine(model, adapter, config.engine.batch_size)
+    sampler = GroupSampler(engine, renderer, config.train.group_size, config.train.max_tokens, config.train.temperature)
+    return StudyTrainer(model, args, Parts(config, seed, examples, adapter, sampler, shares_weights), leader)
+
+
+def _direct_loggers(logs: Path, name: str, key: str) -> None:
+    """Tell the optional loggers where to write. They take this from the environment alone."""
+    os.environ["TENSORBOARD_LOGGING_DIR"] = str(logs / "tensorboard" / f"{name}-{key[:8]}")
+    os.environ["WANDB_RUN_ID"] = key
+    for variable, value in {"WANDB_DIR": str(logs), "WANDB_PROJECT": "grpoflow", "WANDB_RESUME": "allow"}.items():
+        os.environ.setdefault(variable, value)
