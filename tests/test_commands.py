@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -69,6 +70,7 @@ def test_calibrate_works_for_any_judge(cli, project, provider):
     write(file, [{**row, "rating": score} for row, score in zip(rows, scores, strict=True)])
     assert json.loads(cli("calibrate", project.config, file)[1])["spearman"] == pytest.approx(1)
     assert len(provider.requests) == 12
+    assert "MOCK_JUDGE_KEY" not in os.environ
 
 
 def test_calibrate_names_a_bad_rating(cli, project):

@@ -48,7 +48,7 @@ def test_twenty_kills_change_nothing(project, twin):
     twin.run()
     assert project.adapter() == twin.adapter()
     assert project.records() == twin.records()
-    for query in (*(f"FROM {table}" for table in TABLES), "SELECT COLUMNS(c -> c NOT LIKE '%seconds') FROM steps"):
+    for query in (*(f"FROM {table}" for table in TABLES), "SELECT COLUMNS(lambda c: c NOT LIKE '%seconds') FROM steps"):
         assert project.sql(f"{query} ORDER BY ALL") == twin.sql(f"{query} ORDER BY ALL")
     assert project.sql("SELECT count(*) FROM rollouts") == [(2 * 60 * 16,)]
     assert not count(".*.draft*")

@@ -9,6 +9,7 @@ import typer
 from grpoflow.config.load import load_study
 from grpoflow.core.deadline import OutOfTime
 from grpoflow.core.process import describe, set_up_process
+from grpoflow.core.secrets import take_secret
 from grpoflow.core.store import Store
 from grpoflow.errors import UserError
 
@@ -27,6 +28,8 @@ def _open(config: Path, arm: str | None = None) -> tuple[Store, str]:
     study = load_study(config)
     name = arm or next(iter(study.arms))
     study.arm(name)
+    for variable in study.secrets:
+        take_secret(variable)
     return Store(study), name
 
 

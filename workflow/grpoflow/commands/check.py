@@ -1,9 +1,8 @@
 """`grpoflow check`."""
 
-import os
-
 from grpoflow.commands.terminal import print_table
 from grpoflow.config.judges import ApiJudgeConfig
+from grpoflow.core.secrets import take_secret
 from grpoflow.core.store import Store
 from grpoflow.judge.estimate import ASSUMPTIONS, study_calls, total_usd
 from grpoflow.pipeline.preflight import preflight
@@ -52,6 +51,6 @@ def check(store: Store) -> None:
         print("Set price_in and price_out on each API judge to get an estimate.")
     elif study.budget_usd is not None and estimate > study.budget_usd:
         print(f"The budget of {dollars(study.budget_usd)} is below the estimate, so the study may stop early.")
-    for variable in sorted({judge.api_key_env for judge in study.api_judges if judge.api_key_env}):
-        if not os.environ.get(variable):
+    for variable in sorted(study.secrets):
+        if not take_secret(variable):
             print(f"${variable} is not set here, and the study will not start without it.")

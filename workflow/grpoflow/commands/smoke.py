@@ -19,7 +19,7 @@ from grpoflow.evaluate.score import score
 from grpoflow.judge import Caller, build_judge
 from grpoflow.models.fetch import pin
 from grpoflow.pipeline.preflight import preflight
-from grpoflow.train.stage import train
+from grpoflow.train.stage import check_prompts, train
 
 _STEPS = 2
 
@@ -35,6 +35,7 @@ def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
             pin(scratch, model)
         prepare(scratch, name)
         arm = scratch.arm(name)
+        check_prompts(arm)
         if dry:
             from grpoflow.train.attempt import Attempt
 

@@ -81,7 +81,7 @@ class TrainConfig(Block):
     """Completions of each prompt."""
     max_tokens: int = Field(72, ge=1)
     """A completion that has not ended by this length is truncated, in evaluation too."""
-    temperature: float = Field(0.9, gt=0, le=10)
+    temperature: float = Field(0.9, gt=0, le=2)
     """The sampling temperature."""
     learning_rate: float = Field(3e-4, gt=0)
     """The learning rate."""
@@ -157,7 +157,7 @@ class EvalConfig(Block):
     """Validation prompts to use, at most."""
     samples: int = Field(4, ge=1)
     """Completions of each prompt."""
-    temperature: float | None = Field(None, gt=0, le=10)
+    temperature: float | None = Field(None, gt=0, le=2)
     """The sampling temperature. Unset: `train.temperature`."""
     set_size: int | None = Field(None, ge=2)
     """Vendi and distinct n-grams use this many passing stories. Unset: half of `samples`, at least 2."""

@@ -44,6 +44,11 @@ class Study(BaseModel):
         """Today's prices by source and model. They win over those that the ledger noted at the time."""
         return {(judge.source, judge.model): judge.prices for judge in self.api_judges if judge.prices}
 
+    @property
+    def secrets(self) -> set[str]:
+        """Every environment variable that holds one of the study's keys."""
+        return {name for arm in self.arms.values() for stage in ("train", "sample") for name in arm.secrets(stage)}
+
     def arm(self, name: str) -> Arm:
         """The arm that a user named."""
         if name not in self.arms:

@@ -30,6 +30,8 @@ class VllmEngine:
         self._restarts = config.restarts and setting.training
         self._server = None if config.url else VllmServer(config, setting)
         key = take_secret(config.api_key_env) if config.api_key_env else None
+        if config.api_key_env and not key:
+            raise UserError(f"engine.api_key_env: ${config.api_key_env} is not set")
         self._client = self._server.client if self._server else VllmClient(str(config.url), config.timeout, key)
         self._base = BASE_NAME
         self._lora: str | None = None
@@ -117,7 +119,7 @@ class VllmEngine:
         base = next(model for model in self._client.models() if not model.get("parent"))
         if wanted not in f"{base['id']} {base.get('root')}":
             raise UserError(f"{where} serves {base.get('root') or base['id']}, not {wanted}")
-        cool, warm = (self._client.likeliest(base["id"], prompt_ids, temperature) for temperature in (1.0, 4.0))
+        cool, warm = (self._client.likeliest(base["id"], prompt_ids, temperature) for temperature in (0.5, 2.0))
         if cool[0] - cool[-1] < 2 * (warm[0] - warm[-1]):
             raise UserError(f"{where} must be started with --logprobs-mode processed_logprobs")
         return str(base["id"])

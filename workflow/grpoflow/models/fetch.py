@@ -1,9 +1,11 @@
 """Finds models, in folders or on the Hub, and pins what was found. Imports no torch."""
 
+import difflib
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from grpoflow.config.hashing import folder_digest, folder_files
 from grpoflow.core.files import read_record, write_record
@@ -71,5 +73,8 @@ def locate(store: Store, name: str) -> Pretrained:
 
 
 def _not_found(name: str, error: Exception) -> str:
-    cause = str(error).strip().splitlines()[0].split(" (Request ID")[0][:120]
-    return f"model {name!r} is not a folder here, and the Hub did not serve it ({cause}); check its spelling"
+    cached = (path.name.removeprefix("models--").replace("--", "/") for path in Path(HF_HUB_CACHE).glob("models--*"))
+    beside = (str(path.parent) for path in Path(name).parent.glob("*/config.json"))
+    near = difflib.get_close_matches(name, {*cached, *beside} - {name}, n=1, cutoff=0.8)
+    advice = f"did you mean {near[0]!r}?" if near else "check its spelling, the network and HF_TOKEN"
+    return f"model {name!r} is not a folder here, and the Hub did not serve it ({type(error).__name__}); {advice}"

@@ -113,12 +113,10 @@ class Controller:
 
     def job(self, stage: str) -> Callable[[Any], list[str]]:
         """A stage's command, less the keys that it has no need of."""
-        stages = ("train", "sample", "score")
-        secrets = {"OPENAI_API_KEY"}.union(*(arm.secrets(name) for arm in self.study.arms.values() for name in stages))
 
         def command(wildcards: Any) -> list[str]:
-            needed = self._arm(wildcards).secrets(stage) if stage in stages else set()
-            unset = [f"-u{name}" for name in sorted(secrets - needed)]
+            needed = self._arm(wildcards).secrets(stage) if stage in ("train", "sample", "score") else set()
+            unset = [f"-u{name}" for name in sorted({"OPENAI_API_KEY", *self.study.secrets} - needed)]
             # A conda environment has the dependencies, and gets this very package by its path.
             python = [f"PYTHONPATH={self._package_path}", "python"] if self._uses_conda else [sys.executable]
             return ["env", *unset, *python, "-P", "-m", "grpoflow.pipeline.jobs", stage]

@@ -16,6 +16,7 @@ from grpoflow.core import gpus
 from grpoflow.core.deadline import OutOfTime
 from grpoflow.core.files import staged, write_record
 from grpoflow.core.process import describe, set_up_process
+from grpoflow.core.secrets import take_secret
 from grpoflow.core.store import Store
 from grpoflow.errors import UserError
 
@@ -105,6 +106,8 @@ def main(stage: str, log_file: str, *wildcards: str) -> int:
     if stage != "fetch":
         os.environ["HF_HUB_OFFLINE"] = "1"
     store = Store(frozen_study())
+    for variable in store.study.secrets:
+        take_secret(variable)
     try:
         with _gpus(store, stage, wildcards):
             STAGES[stage](store, *wildcards)

@@ -13,7 +13,6 @@ from grpoflow.data.prepare import load_split
 from grpoflow.engines.choice import Setting, build_engine
 from grpoflow.engines.groups import GroupSampler
 from grpoflow.engines.torch_engine import TorchEngine
-from grpoflow.errors import UserError
 from grpoflow.models import loading
 from grpoflow.models.fetch import locate
 from grpoflow.models.renderer import Renderer
@@ -26,11 +25,6 @@ def assemble(arm: ArmStore, seed: int, shares_weights: bool, leader: Leader | No
     """`shares_weights` says whether the run's engine is torch, with which followers can sample too."""
     config, run, logs = arm.config, arm.run(seed), arm.store.study.results / "logs"
     examples = load_split(arm.store, arm.name, "train")
-    if len(examples) < config.train.prompts_per_step:
-        raise UserError(
-            f"{arm.store.study.source}: train.prompts_per_step is {config.train.prompts_per_step}, "
-            f"but {config.task.data} leaves only {len(examples)} training prompts"
-        )
     source = locate(arm.store, config.model)
     renderer, adapter = Renderer(source, config.task), build_adapter(config.adapter, source.revision)
     base = loading.load_causal_lm(source, on_cpu=config.resources.shard)

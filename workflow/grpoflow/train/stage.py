@@ -6,6 +6,7 @@ import shutil
 from grpoflow.config.judges import ApiJudgeConfig
 from grpoflow.core.files import lease, read_record, staged, write_record
 from grpoflow.core.store import ArmStore
+from grpoflow.errors import UserError
 from grpoflow.judge import Caller, build_judge
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ def train(arm: ArmStore, seed: int) -> None:
     with lease(arm.store.published(arm.name, seed)):
         with lease(run.family):
             if not run.outcome.exists():
+                check_prompts(arm)
                 judge = build_judge(arm.store, arm.config.judge, Caller("train", arm.name, seed))
                 judge.probe()
                 if isinstance(second := arm.config.eval.judge, ApiJudgeConfig):  # better now than after training
@@ -41,6 +43,16 @@ def train(arm: ArmStore, seed: int) -> None:
 
                 Attempt(arm, seed, judge).train()
         _publish(arm, seed)
+
+
+def check_prompts(arm: ArmStore) -> None:
+    """Refuse data that cannot fill one step."""
+    count, config = read_record(arm.store.splits(arm.name))["counts"]["train"], arm.config
+    if count < config.train.prompts_per_step:
+        raise UserError(
+            f"{arm.store.study.source}: train.prompts_per_step is {config.train.prompts_per_step}, "
+            f"but {config.task.data} leaves only {count} training prompts"
+        )
 
 
 def _publish(arm: ArmStore, seed: int) -> None:
