@@ -128,6 +128,8 @@ class StoryRewardConfig(Block):
     """A story of lower quality cannot gain by being different."""
     coverage_lambda: float = Field(0.01, ge=1e-6)
     """The λ added to the similarity matrix's diagonal in `coverage`."""
+    shuffle: bool = False
+    """A control: deal the diversity values out at random among the passing completions."""
     min_std: dict[StoryChannel, Annotated[float, Field(ge=0)]] = {}
     """Per channel, the least standard deviation to divide by, so that tiny differences stay tiny."""
 
@@ -312,6 +314,18 @@ class Contrast(Block):
     """The arm that it is compared with."""
 
 
+class ComparisonConfig(Block):
+    """What decides a contrast. Declare it before the study runs."""
+
+    metric: str | None = Field(None, min_length=1)
+    """The main metric, of which more is better. Unset: `deviation` for stories, `reward` for `custom`, else
+    `accuracy`."""
+    quality_metric: str = Field("quality", min_length=1)
+    """The metric that a winner must not lose, in a study that measures it."""
+    margin: float = Field(0.5, ge=0)
+    """How much of `quality_metric` a winner may lose."""
+
+
 class StudyFile(Arm):
     """A grpoflow study."""
 
@@ -323,3 +337,4 @@ class StudyFile(Arm):
     """Each arm's name, and the settings that it changes."""
     contrasts: list[Contrast] = []
     """The comparisons to make. Unset: each arm against the first."""
+    comparison: ComparisonConfig = ComparisonConfig()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from grpoflow.config.hashing import derive_seed
 from grpoflow.config.settings import Arm
 from grpoflow.core.records import PASS, Floats, Group, GroupScore, mean_of
 from grpoflow.judge import Judge
@@ -61,6 +62,8 @@ class StoryTask:
             if name != "quality" and len(rated):
                 capped_N = np.minimum(passing_N, passing_N.mean())
                 passing_N = np.where(quality_G[rated_G] < reward.tau, capped_N, passing_N)
+                if reward.shuffle:
+                    passing_N = np.random.default_rng(derive_seed("shuffle", rated)).permutation(passing_N)
             channels[name] = np.full(len(gates), np.nan)
             channels[name][rated_G] = passing_N
             channels[name][failed_G] = failure_value(passing_N, gap_when_tied=float(name == "quality"))
