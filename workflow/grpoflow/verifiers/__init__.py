@@ -1,0 +1,7 @@
+"""Checks of a model's text against a known answer, tests or constraints."""
+
+from grpoflow.verifiers.checker import Checker, reveals
+from grpoflow.verifiers.interface import Reference, Verdict
+from grpoflow.verifiers.sandbox import Sandbox
+
+__all__ = ["Checker", "Reference", "Sandbox", "Verdict", "reveals"]
