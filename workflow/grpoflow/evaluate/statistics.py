@@ -1,19 +1,24 @@
 """How sure a difference between two arms is."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import stdtr, stdtrit
 
 from grpoflow.core.records import Floats
 
 #: With fewer seeds than this, an interval describes the checkpoints at hand and not the method.
 ENOUGH_SEEDS = 3
+#: The level of every two-sided test and interval.
+ALPHA = 0.05
+#: `seeds_needed` looks no further than this, and aims at this chance of a significant result.
+MOST_SEEDS, POWER = 100, 0.8
 
 
 @dataclass(frozen=True)
 class Interval:
-    """A mean difference and its 95% interval, which one prompt cannot give."""
+    """A mean difference with its 95% interval and two-sided p, which one prompt cannot give."""
 
     estimate: float
     seeds: int
@@ -22,23 +27,68 @@ class Interval:
     df: float | None = None
     low: float | None = None
     high: float | None = None
+    p: float | None = None
 
 
 def paired_interval(differences_SP: Floats) -> Interval | None:
     """A t interval over seeds and prompts, from paired differences. NaN marks a pair that is missing."""
-    present_SP = ~np.isnan(differences_SP)
-    differences_SP = differences_SP[present_SP.any(axis=1)][:, present_SP.any(axis=0)]
+    differences_SP = _without_empty(differences_SP)
     seeds, prompts = differences_SP.shape
     if not prompts:
         return None
     estimate = float(np.nanmean(differences_SP))
     if prompts < 2:
         return Interval(estimate, seeds, prompts)
-    means = [np.nanmean(differences_SP, axis=0)]
+    parts = [(_variance_of_means(differences_SP, axis=0) / prompts, prompts - 1)]
     if seeds >= ENOUGH_SEEDS:
-        means.append(np.nanmean(differences_SP, axis=1))
-    variances = [(float(values.var(ddof=1)) / len(values), len(values) - 1) for values in means]
-    total = sum(variance for variance, _ in variances)
-    df = total**2 / sum(variance**2 / free for variance, free in variances) if total else prompts - 1
-    reach = float(stdtrit(df, 0.975)) * total**0.5
-    return Interval(estimate, seeds, prompts, total**0.5, df, estimate - reach, estimate + reach)
+        parts.append((_variance_of_means(differences_SP, axis=1) / seeds, seeds - 1))
+    se, df = _combined(parts)
+    reach = float(stdtrit(df, 1 - ALPHA / 2)) * se
+    p = float(2 * stdtr(df, -abs(estimate) / se)) if se else float(estimate == 0)
+    return Interval(estimate, seeds, prompts, se, df, estimate - reach, estimate + reach, p)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's adjusted p-values, in the order given."""
+    order = np.argsort(p_values, kind="stable")
+    adjusted = np.empty(len(order))
+    adjusted[order] = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1))
+    return [min(float(p), 1.0) for p in adjusted]
+
+
+def seeds_needed(differences_SP: Floats, alpha: float = ALPHA, null: float = 0.0) -> int | None:
+    """The seeds in all that would tell the mean from `null`, if it and its spreads stay as they are.
+
+    None when one seed or prompt shows no spread, or `MOST_SEEDS` would not do: seeds leave the prompts' share as it is.
+    """
+    differences_SP = _without_empty(differences_SP)
+    seeds, prompts = differences_SP.shape
+    if min(seeds, prompts) < 2:
+        return None
+    mean = float(np.nanmean(differences_SP))
+    residuals_SP = differences_SP - np.nanmean(differences_SP, axis=0) - np.nanmean(differences_SP, axis=1)[:, None]
+    free = max(np.count_nonzero(~np.isnan(differences_SP)) - seeds - prompts + 1, 1)
+    residual = float(np.nansum((residuals_SP + mean) ** 2) / free)
+    of_seeds = _variance_of_means(differences_SP, axis=1)
+    of_prompts = max(_variance_of_means(differences_SP, axis=0) - residual / seeds, 0)
+    for count in range(seeds + 1, MOST_SEEDS + 1):
+        se, df = _combined([((of_prompts + residual / count) / prompts, prompts - 1), (of_seeds / count, count - 1)])
+        if abs(mean - null) > (stdtrit(df, 1 - alpha / 2) + stdtrit(df, POWER)) * se:
+            return count
+    return None
+
+
+def _without_empty(differences_SP: Floats) -> Floats:
+    present_SP = ~np.isnan(differences_SP)
+    kept_SP: Floats = differences_SP[present_SP.any(axis=1)][:, present_SP.any(axis=0)]
+    return kept_SP
+
+
+def _variance_of_means(differences_SP: Floats, axis: int) -> float:
+    return float(np.nanmean(differences_SP, axis=axis).var(ddof=1))
+
+
+def _combined(parts: list[tuple[float, int]]) -> tuple[float, float]:
+    """The standard error and Satterthwaite's degrees of freedom, from variances and theirs."""
+    total = sum(variance for variance, _ in parts)
+    return total**0.5, 1 / sum((variance / total) ** 2 / free for variance, free in parts) if total else parts[0][1]

@@ -2,25 +2,41 @@
 CREATE TABLE study (format INTEGER, source VARCHAR, config JSON);
 CREATE TABLE runs (
     arm VARCHAR, seed BIGINT, status VARCHAR, steps INTEGER, final_step INTEGER, reason VARCHAR,
-    key VARCHAR, engine VARCHAR, eval_engine VARCHAR, versions JSON, hardware JSON
+    key VARCHAR, engine VARCHAR, eval_engine VARCHAR, versions JSON, hardware JSON,
+    chosen_step INTEGER, trainable_parameters BIGINT, peak_memory_gb DOUBLE, eval_seconds DOUBLE
 );
-CREATE TABLE prompts (prompt_id VARCHAR, prompt VARCHAR);
+CREATE TABLE prompts (prompt_id VARCHAR, prompt VARCHAR, reference VARCHAR);
 CREATE TABLE steps (arm VARCHAR, seed BIGINT, step INTEGER, seconds DOUBLE, entropy DOUBLE, reward DOUBLE);
 CREATE TABLE rollouts (
     arm VARCHAR, seed BIGINT, step INTEGER, prompt_id VARCHAR, sample INTEGER, completion VARCHAR,
-    gate VARCHAR, tokens INTEGER, policy_version INTEGER, advantage DOUBLE, reward DOUBLE
+    gate VARCHAR, tokens INTEGER, policy_version INTEGER, advantage DOUBLE, reward DOUBLE, response VARCHAR
 );
+CREATE TABLE adapter_norms (arm VARCHAR, seed BIGINT, step INTEGER, layer VARCHAR, norm DOUBLE, step_norm DOUBLE);
+
+-- The validation split, at every evaluated checkpoint.
 CREATE TABLE samples (
     arm VARCHAR, seed BIGINT, step INTEGER, prompt_id VARCHAR, sample INTEGER, completion VARCHAR,
-    gate VARCHAR, tokens INTEGER
+    gate VARCHAR, tokens INTEGER, response VARCHAR
 );
 CREATE TABLE prompt_metrics (
     arm VARCHAR, seed BIGINT, step INTEGER, prompt_id VARCHAR, metric VARCHAR, value DOUBLE
 );
-CREATE TABLE contrasts (
-    arm VARCHAR, baseline VARCHAR, metric VARCHAR, estimate DOUBLE, low DOUBLE, high DOUBLE,
-    se DOUBLE, df DOUBLE, seeds INTEGER, prompts INTEGER
-);
 CREATE TABLE metrics (
     arm VARCHAR, seed BIGINT, step INTEGER, metric VARCHAR, value DOUBLE, prompts INTEGER, left_out INTEGER
+);
+
+-- The test split, at step 0 and each run's chosen step.
+CREATE TABLE test_samples AS FROM samples;
+CREATE TABLE test_prompt_metrics AS FROM prompt_metrics;
+CREATE TABLE test_metrics AS FROM metrics;
+
+-- What `add_contrasts` derives from the tables above.
+CREATE TABLE selections (
+    family VARCHAR, arm VARCHAR, settings JSON, metric VARCHAR, value DOUBLE,
+    seeds INTEGER, complete BOOLEAN, best BOOLEAN
+);
+CREATE TABLE contrasts (
+    arm VARCHAR, baseline VARCHAR, metric VARCHAR, estimate DOUBLE, low DOUBLE, high DOUBLE,
+    se DOUBLE, df DOUBLE, seeds INTEGER, prompts INTEGER, missing_pairs INTEGER,
+    p DOUBLE, p_holm DOUBLE, verdict VARCHAR, seeds_needed INTEGER, contrast INTEGER
 );
