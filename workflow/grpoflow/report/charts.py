@@ -1,54 +1,159 @@
-"""The report's charts, as SVG that needs no script."""
+"""The report's charts: Vega-Lite specifications, drawn as SVG that needs no script.
 
-from collections.abc import Sequence
+Fields have fixed names and nothing of a study goes into an expression, so its text can only be drawn as text.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import altair as alt
 import vl_convert
 
 from grpoflow.report.sql import Rows
 
+Spec = dict[str, Any]
+
 # Okabe and Ito's palette, which colour-blind readers can tell apart, without its pale yellow.
 _COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000"]
-_DASHES = [[1, 0], [6, 3], [2, 2]]
+_DASHES = [[1, 0], [6, 3], [1.5, 2.5], [8, 2, 2, 2], [12, 3], [3, 6]]
+_GREY, _RED = "#57606a", "#B3400A"
+_HALO: Spec = {"stroke": "white", "strokeWidth": 4, "strokeJoin": "round"}
+_CROSS = "M-1,-1L1,1M1,-1L-1,1"
+_WIDTH, _HEIGHT, _MARKED_POINTS = 290, 170, 12
+_CONFIG = {
+    "aria": False,
+    "view": {"stroke": None},
+    "title": {"anchor": "start", "fontSize": 13, "limit": 330},
+    "axis": {"labelFontSize": 11, "titleFontWeight": "normal", "gridColor": "#eceff2", "tickCount": 5},
+    "axisX": {"labelFlush": False, "labelSeparation": 6},
+    "legend": {"orient": "bottom", "labelFontSize": 11, "labelLimit": 280, "symbolLimit": 0, "offset": 8},
+}
 
 
-def colour_of(arms: Sequence[str]) -> dict[str, str]:
-    """Each arm's colour."""
-    return {arm: _COLOURS[index % len(_COLOURS)] for index, arm in enumerate(arms)}
+def colour_of(names: Sequence[str]) -> dict[str, str]:
+    """Each arm's colour. Arms that share one differ in their dashes."""
+    return {name: _COLOURS[index % len(_COLOURS)] for index, name in enumerate(names)}
 
 
-def curve(rows: Rows, arms: Sequence[str], title: str, points: bool) -> str:
-    """Each arm's `value` by `step`, in a band from `low` to `high`."""
-    base = _base(arms).encode(x=alt.X("step:Q", axis=alt.Axis(tickMinStep=1, format="d"), scale=alt.Scale(nice=False)))
-    free = alt.Scale(zero=False)
-    band = base.mark_area(opacity=0.15).encode(y=alt.Y("low:Q", title=None, scale=free), y2="high:Q")
-    line = base.mark_line(point=points).encode(y=alt.Y("value:Q", title=None, scale=free), strokeDash=_dashes(arms))
-    return _svg(alt.layer(band, line), rows, title, 290, 170)
+def draw(spec: Spec, rows: Rows) -> str:
+    """The SVG of a specification."""
+    whole = {"width": _WIDTH, "height": _HEIGHT, **spec, "data": {"values": rows}, "config": _CONFIG}
+    return vl_convert.vegalite_to_svg(whole, allowed_base_urls=[])
 
 
-def trade_off(rows: Rows, arms: Sequence[str]) -> str:
-    """Each arm's path through `quality` and `deviation`, with each checkpoint's step beside it."""
-    free = alt.Scale(zero=False, padding=24)
-    base = _base(arms).encode(x=alt.X("deviation:Q", scale=free), y=alt.Y("quality:Q", scale=free))
-    path = base.mark_line(point=True).encode(order="step:Q", strokeDash=_dashes(arms))
-    labels = base.mark_text(dx=11, dy=-8).encode(text="step:Q")
-    return _svg(alt.layer(path, labels), rows, "Quality against diversity, by step", 480, 300)
+def curve(title: str, arms: Sequence[str], counts: Mapping[str, int], stops: Rows, levels: Mapping[str, float]) -> Spec:
+    """Each `arm`'s `value` by `step`, in a band from `low` to `high`, with crosses at `stops` and labelled `levels`.
+
+    `counts` has the number of rows of each arm that is drawn.
+    """
+    series = _series("arm", arms, list(counts))
+    x = _number("step", "step", axis={"tickMinStep": 1, "format": ",d"}, scale={"nice": False})
+    y, fill = _number("value"), _fill("arm", arms)
+    opacity = 0.15 if len(arms) <= 5 else 0.07
+    layers = [
+        _layer("area", {"opacity": opacity}, x=x, y=_number("low"), y2={"field": "high"}, fill=fill),
+        _layer("line", {"strokeWidth": 1.6}, x=x, y=y, **series),
+    ]
+    if min(counts.values()) <= _MARKED_POINTS:
+        layers.append(_layer("circle", {"opacity": 1, "size": 22}, x=x, y=y, fill=fill))
+    if stops:
+        marks = {"x": x, "y": {"value": 0}, "stroke": series["stroke"]}
+        layers.append(_layer("rule", {"opacity": 0.5}, stops, x=x, **series))
+        layers.append(_layer("point", {"shape": _CROSS, "size": 70, "opacity": 1}, stops, **marks))
+    if rows := [{"label": label, "value": value} for label, value in levels.items()]:
+        layers.append(_layer("rule", {"color": _GREY, "strokeDash": [2, 3]}, rows, y=y))
+        style = {"align": "right", "dy": -6, "color": _GREY, "x": "width"}
+        layers += [_layer("text", style | halo, rows, y=y, text={"field": "label"}) for halo in (_HALO, {})]
+    return _chart(title, layers)
 
 
-def _base(arms: Sequence[str]) -> Any:
-    scale = alt.Scale(domain=list(arms), range=list(colour_of(arms).values()))
-    legend = alt.Legend(
-        orient="bottom", title=None, columns=4, symbolType="stroke", symbolOpacity=1, symbolStrokeWidth=3
-    )
-    return alt.Chart(alt.NamedData("rows")).encode(color=alt.Color("arm:N", scale=scale, legend=legend))
+def trade_off(title: str, arms: Sequence[str], shown: Sequence[str], y_title: str) -> Spec:
+    """Each `arm`'s path through `x` and `y` in order of `step`, with a `label` where there is one."""
+    free = {"zero": False, "padding": 20}
+    place = {"x": _number("x", "deviation", scale=free), "y": _number("y", y_title, scale=free)}
+    fill = _fill("arm", arms)
+    layers = [
+        _layer("line", {"strokeWidth": 1.6}, order={"field": "step"}, **place, **_series("arm", arms, shown)),
+        _layer("circle", {"opacity": 1, "size": 30}, fill=fill, **place),
+        _layer("text", {"dx": 5, "dy": -7, "align": "left"}, text={"field": "label"}, **place),
+    ]
+    return _chart(title, layers) | {"height": 260}
 
 
-def _dashes(arms: Sequence[str]) -> Any:
-    dashes = [_DASHES[index // len(_COLOURS) % len(_DASHES)] for index in range(len(arms))]
-    return alt.StrokeDash("arm:N", scale=alt.Scale(domain=list(arms), range=dashes), legend=None)
+def forest(title: str, margin: float | None) -> Spec:
+    """Each `contrast`'s `estimate` from `low` to `high`, against 0 and, if there is one, the margin."""
+    y = {"field": "row", "type": "ordinal", "axis": None, "scale": {"padding": 0.6}}
+    caption = "with 95% intervals" + (f"; the dashed line is the margin of {margin:g}" if margin else "")
+    x = _number("estimate", caption, scale={"zero": True, "padding": 12})
+    label = {"align": "left", "x": 2, "dy": -13, "limit": _WIDTH + 30}
+    layers = [_layer("rule", {"color": "#8c959f"}, [{"estimate": 0}], x=x)]
+    if margin:
+        layers.append(_layer("rule", {"color": _RED, "strokeDash": [4, 3]}, [{"estimate": -margin}], x=x))
+    layers += [
+        _layer("rule", {"strokeWidth": 2, "color": _COLOURS[0]}, x=x | {"field": "low"}, x2={"field": "high"}, y=y),
+        _layer("circle", {"size": 60, "opacity": 1, "color": _COLOURS[0]}, x=x, y=y),
+        *(_layer("text", label | halo, y=y, text={"field": "contrast"}) for halo in (_HALO, {})),
+    ]
+    return _chart(title, layers) | {"width": _WIDTH + 30, "height": {"step": 38}}
 
 
-def _svg(chart: Any, rows: Rows, title: str, width: int, height: int) -> str:
-    spec = chart.properties(title=title, width=width, height=height).configure_view(stroke=None).to_dict()
-    return vl_convert.vegalite_to_svg({**spec, "datasets": {"rows": rows}})
+def sweep(title: str, setting: str, metric: str, values: Sequence[str], lines: Sequence[str], notes: Spec) -> Spec:
+    """Each `line`'s `value` by `swept`, from `low` to `high`, with a ring round the `best` and `notes` at the foot."""
+    axis = {"labelAngle": 0 if sum(map(len, values)) < 36 else -30, "labelLimit": 110}
+    x = {"field": "swept", "type": "ordinal", "title": setting, "scale": {"domain": values}, "axis": axis}
+    y = _number("value", metric, scale={"zero": False, "padding": 32})
+    series = _series("line", lines, lines if len(lines) > 1 else [])
+    fill = _fill("line", lines)
+    best = {"transform": [{"filter": "datum.best"}]}
+    note = {"y": "height", "dy": -15, "color": _RED, "fontSize": 10, "lineBreak": ", "}
+    layers = [
+        _layer("rule", {"opacity": 0.6}, x=x, y=y | {"field": "low"}, y2={"field": "high"}, stroke=series["stroke"]),
+        _layer("line", {"strokeWidth": 1.6}, x=x, y=y, **series),
+        _layer("circle", {"opacity": 1, "size": 40}, x=x, y=y, fill=fill),
+        _layer("point", {"size": 240, "color": "black", "opacity": 1}, x=x, y=y) | best,
+        _layer("text", {"dx": 11, "dy": -9, "align": "left", "text": "best"}, x=x, y=y) | best,
+        _layer("text", note, [{"swept": value, "note": notes[value]} for value in values], x=x, text={"field": "note"}),
+    ]
+    return _chart(title, layers) | {"height": 200}
+
+
+def heat_map(title: str, layers: Sequence[str]) -> Spec:
+    """The `norm` of each `layer` from step `start` to `end`."""
+    x = _number("start", "step", axis={"tickMinStep": 1, "format": ",d", "grid": False}, scale={"nice": False})
+    every = -(-len(layers) // 16)
+    labelled = [name for name in layers if not name.isdecimal() or int(name) % every == 0]
+    y = {"field": "layer", "type": "ordinal", "scale": {"domain": layers}, "axis": {"values": labelled}}
+    legend = {"gradientLength": 200, "gradientThickness": 8, "format": ".3~g"}
+    colour = _number("norm", scale={"scheme": "viridis", "zero": True}, legend=legend)
+    cells = _layer("rect", {}, x=x, x2={"field": "end"}, y=y, color=colour)
+    return _chart(title, [cells]) | {"width": _WIDTH - 40, "height": max(40, min(14 * len(layers), 220))}
+
+
+def _chart(title: str, layers: list[Spec]) -> Spec:
+    return {"title": {"text": title}, "layer": layers}
+
+
+def _layer(mark: str, style: Spec, rows: Rows | None = None, **encoding: Spec) -> Spec:
+    return {"mark": {"type": mark, **style}, "encoding": encoding, **({"data": {"values": rows}} if rows else {})}
+
+
+def _number(field: str, title: str | None = None, **more: Spec) -> Spec:
+    return {"field": field, "type": "quantitative", "title": title, "scale": {"zero": False}, **more}
+
+
+def _fill(field: str, names: Sequence[str]) -> Spec:
+    """The colours of `_series`. With the very same domain, Vega-Lite would merge the legends and hide both."""
+    scale = {"domain": [*names, None], "range": [*colour_of(names).values(), _GREY]}
+    return {"field": field, "type": "nominal", "legend": None, "scale": scale}
+
+
+def _series(field: str, names: Sequence[str], shown: Sequence[str]) -> dict[str, Spec]:
+    """A colour and dashes for each name, with one legend of both for those that are `shown`."""
+    dashes = [_DASHES[index // len(_COLOURS) % len(_DASHES)] for index in range(len(names))]
+    columns = max(1, 320 // (40 + 6 * max(map(len, shown or names))))
+    symbol = {"symbolType": "stroke", "symbolSize": 650, "symbolStrokeWidth": 2.2, "symbolOpacity": 1, "clipHeight": 12}
+    legend = {"values": shown, "columns": columns, **symbol} if shown else None
+    shared = {"field": field, "type": "nominal", "title": None, "legend": legend}
+    return {
+        "stroke": shared | {"scale": {"domain": names, "range": list(colour_of(names).values())}},
+        "strokeDash": shared | {"scale": {"domain": names, "range": dashes}},
+    }

@@ -1,0 +1,61 @@
+"""What every section of the report reads from, and hands its charts and tables to."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from duckdb import DuckDBPyConnection
+from markupsafe import Markup
+
+from grpoflow.report import charts
+from grpoflow.report.exports import Exports
+from grpoflow.report.sql import Rows, query
+from grpoflow.report.wording import in_order
+
+#: Text, or text with a small note under it.
+Cell = str | tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `left` columns are words. The others are numbers, and go on in a further table when there are many."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    left: int = 1
+
+
+class Report:
+    """A study's database, with the exports made from it so far."""
+
+    def __init__(self, db: DuckDBPyConnection) -> None:
+        self.db = db
+        self.exports = Exports()
+        [study] = self.query("FROM study")
+        self.source: str = study["source"]
+        self.config: dict[str, Any] = json.loads(study["config"])
+        self.arms: list[str] = list(self.config["arms"])
+        self.main: str = self.config["comparison"]["metric"]
+        self.runs = self.query("FROM runs ORDER BY rowid")
+        found = self.query("SELECT metric FROM metrics UNION SELECT metric FROM test_metrics")
+        self.metrics = in_order((row["metric"] for row in found), self.main)
+
+    def query(self, sql: str, *parameters: object) -> Rows:
+        """A query's rows."""
+        return query(self.db, sql, *parameters)
+
+    def by_arm(self, sql: str, *parameters: object) -> Rows:
+        """A query's rows, with the arms in the study's order."""
+        return sorted(self.query(sql, *parameters), key=lambda row: self.arms.index(row["arm"]))
+
+    def measures(self, table: str) -> list[str]:
+        """A table's DOUBLE columns."""
+        relation = self.db.table(table)
+        return in_order(name for name, kind in zip(relation.columns, relation.types, strict=True) if kind == "DOUBLE")
+
+    def chart(self, name: str, rows: Rows, spec: charts.Spec) -> Markup:
+        """Draw `rows`, and export both the drawing and the rows."""
+        svg = charts.draw(spec, rows)
+        self.exports.add(name, rows, svg)
+        return Markup('<figure role="img" aria-label="{}">{}</figure>').format(spec["title"]["text"], Markup(svg))

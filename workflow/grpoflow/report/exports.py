@@ -1,0 +1,43 @@
+"""The report's charts and tables as files, for papers."""
+
+import csv
+import re
+from pathlib import Path
+
+from grpoflow.core.files import staged
+from grpoflow.report.sql import Rows
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+class Exports:
+    """Collects files under names that are safe and distinct on any file system."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, tuple[Rows, str | None]] = {}
+
+    def add(self, name: str, rows: Rows, svg: str | None = None) -> None:
+        """A table, or a chart with the numbers behind it."""
+        stem = free = re.sub(r"[^a-z0-9_]+", "-", name.lower())[:100].strip("-")
+        copies = 1
+        while free in self._files:
+            copies += 1
+            free = f"{stem}-{copies}"
+        if rows:
+            self._files[free] = rows, svg
+
+    def write(self, folder: Path) -> None:
+        """Replace the folder, so that nothing of an earlier report stays."""
+        with staged(folder) as draft:
+            draft.mkdir()
+            for name, (rows, svg) in self._files.items():
+                if svg:
+                    (draft / f"{name}.svg").write_text(svg, encoding="utf-8")
+                with (draft / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
+                    lines = [rows[0], *(row.values() for row in rows)]
+                    csv.writer(file).writerows([_inert(cell) for cell in line] for line in lines)
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet takes a cell that starts with an apostrophe as text."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

@@ -1,0 +1,1 @@
+"""The report's sections: each gathers what the template of its name shows."""

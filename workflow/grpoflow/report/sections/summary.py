@@ -1,0 +1,60 @@
+"""The verdicts, what the study took, and what a reader must know before trusting them."""
+
+from typing import Any
+
+from grpoflow.report.context import Report
+from grpoflow.report.cost import spending
+from grpoflow.report.verdicts import verdict
+from grpoflow.report.wording import count, phrase
+
+_USUAL = ("finished", "stopped")
+
+
+def content(report: Report) -> dict[str, Any]:
+    """A verdict for each declared contrast, and a warning for each run that did not go as planned."""
+    config, rows = report.config, report.query("FROM contrasts")
+    verdicts = [
+        verdict({row["metric"]: row for row in rows if row["contrast"] == index}, declared, config, report.metrics)
+        for index, declared in enumerate(config["contrasts"])
+    ]
+    report.exports.add("verdicts", [pair | text for pair, text in zip(config["contrasts"], verdicts, strict=True)])
+    [totals] = report.query(
+        """SELECT (SELECT coalesce(sum(seconds), 0) FROM steps) AS train_seconds,
+        (SELECT sum(eval_seconds) FROM runs) AS eval_seconds,
+        (SELECT count(DISTINCT prompt_id) FROM test_prompt_metrics) AS test_prompts,
+        (SELECT count(value) FROM test_metrics WHERE metric = ?) AS measured""",
+        report.main,
+    )
+    return totals | {
+        "source": report.source,
+        "arms": len(report.arms),
+        "seeds": len(config["seeds"]),
+        "main": phrase(report.main),
+        "verdicts": verdicts,
+        "cost": spending(report.db),
+        "troubles": _troubles(report),
+        "weak_judge": any(
+            config["judged"][name] and (arm["eval"].get("judge") or arm["judge"])["kind"] == "embedded"
+            for name, arm in config["arms"].items()
+        ),
+    }
+
+
+def _troubles(report: Report) -> list[dict[str, str | None]]:
+    """Seeds of an arm that met the same fate share a line."""
+    groups: dict[tuple[str, str, str | None, int | None], list[int]] = {}
+    for run in report.runs:
+        status, step = run["status"], run["chosen_step"]
+        if status != "finished" or step is None:
+            fate = f"{status} after {count(run['steps'], 'step')}" if run["steps"] else status
+            fate = f"still {fate}" if status == "running" else fate
+            fate += ", but not evaluated to its end" if step is None and status in _USUAL else ""
+            groups.setdefault((run["arm"], fate, run["reason"], step), []).append(run["seed"])
+    return [
+        {
+            "what": f"{arm}, seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}: {fate}.",
+            "effect": "In no comparison." if step is None else f"Compared by the checkpoint of step {step:,}.",
+            "reason": reason,
+        }
+        for (arm, fate, reason, step), seeds in groups.items()
+    ]

@@ -1,0 +1,77 @@
+"""The main metric against each swept setting, on the validation split."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from markupsafe import Markup
+
+from grpoflow.report import charts
+from grpoflow.report.context import Cell, Report, Table
+from grpoflow.report.sql import Rows
+from grpoflow.report.wording import figure, phrase, setting, title
+
+
+def content(report: Report) -> dict[str, Any]:
+    """A table for each sweep, and a chart for each of its settings."""
+    report.exports.add("selections", report.query("FROM selections ORDER BY rowid"))
+    families: dict[str, Rows] = {}
+    for row in report.by_arm(
+        """FROM selections LEFT JOIN (
+            SELECT arm, min(value) AS low, max(value) AS high FROM metrics JOIN runs USING (arm, seed)
+            WHERE step = chosen_step AND metric = ? AND isfinite(value) GROUP BY arm
+        ) USING (arm)""",
+        report.main,
+    ):
+        fates = Counter(_fate(run) for run in report.runs if run["arm"] == row["arm"])
+        families.setdefault(row["family"], []).append(row | {"settings": json.loads(row["settings"]), "fates": fates})
+    return {"main": phrase(report.main), "families": [_family(report, *family) for family in families.items()]}
+
+
+def _fate(run: dict[str, Any]) -> str:
+    return "unevaluated" if run["status"] in ("finished", "stopped") and run["chosen_step"] is None else run["status"]
+
+
+def _listed(fates: Counter[str], but: str = "") -> list[str]:
+    return [f"{runs} {fate}" for fate, runs in fates.items() if fate != but]
+
+
+def _family(report: Report, name: str, arms: Rows) -> dict[str, Any]:
+    keys = list(arms[0]["settings"])
+    rows: list[list[Cell]] = [
+        [
+            (arm["arm"], ", ".join(_listed(arm["fates"]))),
+            *(setting(arm["settings"][key]) for key in keys),
+            (
+                figure(arm["value"]),
+                "best" if arm["best"] else "" if arm["complete"] or not arm["seeds"] else "lacks a seed",
+            ),
+        ]
+        for arm in arms
+    ]
+    return {
+        "name": name,
+        "best": next((arm for arm in arms if arm["best"]), None),
+        "charts": [_chart(report, name, arms, key) for key in keys if any(arm["seeds"] for arm in arms)],
+        "table": Table(["Arm", *keys, title(report.main)], rows, left=1 + len(keys)),
+    }
+
+
+def _chart(report: Report, family: str, arms: Rows, key: str) -> Markup:
+    """Arms that agree in the other swept settings share a line."""
+    values = [arm["settings"][key] for arm in arms]
+    if all(isinstance(value, int | float) for value in values):
+        values.sort()
+    rows = []
+    for arm in arms:
+        others = [f"{name.rpartition('.')[2]} {setting(v)}" for name, v in arm["settings"].items() if name != key]
+        fates = sum((each["fates"] for each in arms if each["settings"][key] == arm["settings"][key]), Counter[str]())
+        rows.append(
+            {"swept": setting(arm["settings"][key]), "line": ", ".join(others)}
+            | {column: arm[column] for column in ("arm", "value", "low", "high", "best")}
+            | {"note": ", ".join(_listed(fates, but="finished"))}
+        )
+    order, lines = list(dict.fromkeys(map(setting, values))), list(dict.fromkeys(row["line"] for row in rows))
+    notes = {row["swept"]: row.pop("note") for row in rows}
+    spec = charts.sweep(f"{family}, by {key}", key, f"{phrase(report.main)} on validation", order, lines, notes)
+    return report.chart(f"sweep-{family}-{key}", rows, spec)

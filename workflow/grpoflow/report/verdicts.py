@@ -1,0 +1,101 @@
+"""A contrast's verdict in plain sentences."""
+
+from typing import Any
+
+from grpoflow.evaluate.statistics import ENOUGH_SEEDS, MOST_SEEDS
+from grpoflow.report.wording import count, figure, phrase
+
+Row = dict[str, Any]
+
+_HEADLINES = {
+    "wins": "{arm} beats {baseline} on {metric}.",
+    "worse": "{arm} is worse than {baseline} on {metric}.",
+    "fails_margin": "{arm} gains {metric} over {baseline}, but fails the {quality} margin, so it does not win.",
+    "open": "No difference in {metric} is shown between {arm} and {baseline}.",
+    "same": "{arm} and {baseline} do not differ at all in {metric}, and neither wins.",
+    "few_seeds": "{arm} against {baseline}: too few seeds to name a winner.",
+    "one_prompt": "{arm} against {baseline}: one test prompt gives no interval, so no winner is named.",
+    "no_runs": "{arm} and {baseline} cannot be compared: no seed has a result for both.",
+    "no_shared_prompts": "{arm} and {baseline} cannot be compared: they share no test prompts.",
+    "unmeasured": "{arm} and {baseline} cannot be compared: no test prompt has {metric} measured for both.",
+}
+
+
+def verdict(
+    rows: dict[str, Row], declared: dict[str, str], config: dict[str, Any], metrics: list[str]
+) -> dict[str, str]:
+    """The `headline` and `detail` of one contrast, from its rows by metric. `metrics` are all that the study has."""
+    comparison = config["comparison"]
+    main, guard = rows[comparison["metric"]], comparison["quality_metric"]
+    names = {side: main[side] or declared[side] for side in ("arm", "baseline")}
+    headline = _HEADLINES[main["verdict"]].format(**names, metric=phrase(main["metric"]), quality=phrase(guard or "-"))
+    detail = [
+        f"{main[side]} is the best of the sweep {declared[side]} on validation."
+        if main[side]
+        else f"No arm of the sweep {declared[side]} has {phrase(main['metric'])} on validation."
+        for side in names
+        if main[side] != declared[side]
+    ]
+    if main["prompts"]:
+        quality = rows.get(guard) if guard != main["metric"] else None
+        unchecked = main["verdict"] == "wins" and guard in metrics and guard not in rows
+        detail = [
+            _difference(main, len(config["contrasts"])),
+            _margin(quality, comparison["margin"], main["verdict"]) if quality else "",
+            f"Not both arms measure {phrase(guard)}, so the margin was not checked." if unchecked else "",
+            _outlook(main),
+            _gaps(main, len(config["seeds"])),
+            *detail,
+        ]
+    return {"kind": main["verdict"], "headline": headline, "detail": " ".join(filter(None, detail))}
+
+
+def _estimate(row: Row) -> str:
+    bounds = "" if row["low"] is None else f" (95% interval {figure(row['low'], '+')} to {figure(row['high'], '+')})"
+    return f"The difference in {phrase(row['metric'])} is {figure(row['estimate'], '+')}{bounds}"
+
+
+def _difference(main: Row, contrasts: int) -> str:
+    text = f"{_estimate(main)}, over {count(main['seeds'], 'paired seed')} and {count(main['prompts'], 'test prompt')}"
+    if main["p_holm"] is None or main["verdict"] == "same":
+        return f"{text}."
+    p = "p < 0.001" if main["p_holm"] < 0.001 else f"p = {main['p_holm']:.3f}"
+    text += f"; {p}" + (f" after Holm's correction for {contrasts} contrasts." if contrasts > 1 else ".")
+    if main["verdict"] == "open" and main["low"] * main["high"] > 0:
+        text += " The interval leaves out 0, but the result does not survive the correction."
+    return text
+
+
+def _margin(quality: Row, margin: float, kind: str) -> str:
+    if kind not in ("wins", "fails_margin"):
+        return "" if quality["estimate"] is None else f"{_estimate(quality)}."
+    if quality["low"] is None:
+        return f"Too few test prompts have {phrase(quality['metric'])} to check its margin."
+    if quality["high"] < -margin:
+        return f"{_estimate(quality)}, a loss beyond the margin of {margin:g}."
+    if quality["low"] < -margin:
+        return f"{_estimate(quality)}, so a loss beyond the margin of {margin:g} is not ruled out."
+    few = f", but on only {count(quality['seeds'], 'seed')}" if quality["seeds"] < ENOUGH_SEEDS else ""
+    return f"{_estimate(quality)}, which clears the margin of {margin:g}{few}."
+
+
+def _outlook(main: Row) -> str:
+    """What would settle a contrast that is still open."""
+    needed = main["seeds_needed"]
+    subject = "the margin" if main["verdict"] == "fails_margin" else f"the question of {phrase(main['metric'])}"
+    settle = f"If these figures hold, about {needed} seeds in all would settle {subject}." if needed else ""
+    if main["verdict"] == "few_seeds":
+        scope = f"With fewer than {ENOUGH_SEEDS} seeds this describes these checkpoints, not the method."
+        return f"{scope} {settle or f'A claim needs at least {ENOUGH_SEEDS} seeds, and 5 are better.'}"
+    if main["verdict"] == "open":
+        unsettled = f"even {MOST_SEEDS} seeds would not settle {subject} on these test prompts"
+        return settle or f"If these figures hold, {unsettled}."
+    return settle
+
+
+def _gaps(main: Row, seeds: int) -> str:
+    lost = seeds - main["seeds"]
+    parts = [f"{lost} of {seeds} seeds"] if lost else []
+    if main["missing_pairs"]:
+        parts.append(f"{count(main['missing_pairs'], 'pair')} of a seed and a prompt")
+    return f"Left out, because one arm or both have no value: {', and '.join(parts)}." if parts else ""
