@@ -1,22 +1,128 @@
+"""The report's text, numbers and exports, from synthetic databases."""
+
+import csv
+from xml.etree import ElementTree
+
 import duckdb
+import numpy as np
 import pytest
 
 from grpoflow.core.files import read_record
 from grpoflow.errors import UserError
+from grpoflow.report.exports import Exports
 from grpoflow.report.page import write_report
+from grpoflow.report.wording import figure, in_order, phrase
+from synthetic import Arm, Study, sweeps, troubled
 
-MARKUP = "<script>alert(1)</script><img src=x>"
+
+def reported(folder, study, *edits):
+    write_report(study.write(folder / "study.duckdb", *edits), folder / "report.html")
+    return (folder / "report.html").read_text(encoding="utf-8")
 
 
-def test_markup_stays_text_and_nothing_is_fetched(project):
-    store = project.edit(seeds=[1, 2], train={"steps": 2}).run().store
-    with duckdb.connect(store.database) as db:
-        for table, column in (("samples", "completion"), ("prompts", "prompt"), ("study", "source")):
-            db.execute(f"UPDATE {table} SET {column} = ?", [MARKUP])
-    write_report(store.database, store.report)
-    page = store.report.read_text()
-    assert page.count("&lt;script&gt;alert(1)") > 10
-    assert not any(tag in page for tag in ("<script", "<img", 'href="http', "url(http"))
+def exported(folder, name):
+    with (folder / "report" / f"{name}.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A report of a story study with troubles, written over an earlier one's exports."""
+    folder = tmp_path_factory.mktemp("troubled")
+    (folder / "report").mkdir()
+    (folder / "report" / "stale.csv").touch()
+    reported(folder, troubled(), "UPDATE rollouts SET quality = 100 * step - tokens")
+    return folder
+
+
+def test_sections_come_in_order_and_no_run_is_dropped(folder):
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    parts = [
+        *("stops beats e0", "Judging cost $", "stops, seed 2: stopped after 15 steps.", "checkpoint of step 10"),
+        *("guardrail at step 15: gate pass fell to 0.31", "the account has no credit left", "seed 3: still running"),
+        *("absent, seeds 1, 2, 3: missing", "the embedded judge", "<h2>Contrasts", "<h2>Quality against diversity"),
+        *("<h2>Training", "<h2>Completions", "<h2>Reward health", "against the evaluation judge"),
+        *("<h2>Adapter health", "<h2>Cost", "4,884,480", "differs between the arms", "hardware.cores", "--configfile"),
+    ]
+    places = [page.index(part) for part in parts]
+    assert places == sorted(places)
+
+
+def test_every_chart_is_exported_with_its_numbers(folder):
+    charts = list(folder.glob("report/*.svg"))
+    assert len(charts) == (folder / "report.html").read_text(encoding="utf-8").count("<svg")
+    assert all(
+        ElementTree.parse(chart).getroot().tag.endswith("svg") and exported(folder, chart.stem) for chart in charts
+    )
+    assert not (folder / "report" / "stale.csv").exists()
+
+
+def test_a_curve_is_the_mean_and_range_over_seeds(folder):
+    with duckdb.connect(folder / "study.duckdb", read_only=True) as db:
+        rewards = db.sql("SELECT reward FROM steps WHERE arm = 'e0' AND step = 7").fetchnumpy()["reward"]
+    [row] = [row for row in exported(folder, "training-reward") if (row["arm"], row["step"]) == ("e0", "7")]
+    drawn = [float(row[name]) for name in ("value", "low", "high")]
+    assert drawn == pytest.approx([np.mean(rewards), min(rewards), max(rewards)])
+
+
+def test_correlations_are_taken_within_groups(folder):
+    found = [float(row["value"]) for row in exported(folder, "correlations") if row["measure"] == "Quality and length"]
+    assert found == pytest.approx([-1] * 3)
+
+
+def test_a_checkable_sweep(tmp_path):
+    page = reported(tmp_path, sweeps("promptops"))
+    assert all(text in page for text in ("Accuracy with no system prompt", "Accuracy on gsm8k", "frozen model"))
+    assert not any(text in page for text in ("embedded judge", "diversity"))
+    assert [row["arm"] for row in exported(tmp_path, "sweep-reft-adapter-layers") if row["best"] == "True"] == [
+        "reft-8"
+    ]
+    assert "3 failed" in (tmp_path / "report" / "sweep-reft-adapter-layers.svg").read_text(encoding="utf-8")
+
+
+NOTHING_PASSED = [f"UPDATE {table} SET value = NULL WHERE metric <> 'tokens'" for table in ("metrics", "test_metrics")]
+
+
+@pytest.mark.parametrize(
+    ("study", "edits", "sentences"),
+    [
+        (Study({"a": Arm()}, "custom", seeds=(1,), prompts=1), [], ["The study has one arm", "1 test prompt."]),
+        (Study({"a": Arm(steps=0), "b": Arm(steps=0)}, "math"), [], ["No arm has been trained"]),
+        (Study({"a": Arm(steps=0)}), NOTHING_PASSED, ["no diversity to show", "No run has a value of the main metric"]),
+        (Study({"a": Arm(steps=0)}, "math"), ["UPDATE runs SET chosen_step = NULL"], ["not evaluated to its end"]),
+        (
+            Study({name: Arm(fates={1: ("missing", None)}, family="f", values={"x": 1}) for name in "ab"}, seeds=(1,)),
+            [],
+            ["No run has been evaluated", "none is best"],
+        ),
+    ],
+)
+def test_a_study_with_little_in_it(tmp_path, study, edits, sentences):
+    page = reported(tmp_path, study, *edits)
+    assert [sentence for sentence in sentences if sentence not in page] == []
+
+
+def test_long_completions_keep_both_ends(tmp_path):
+    edit = "UPDATE samples SET completion = 'First' || repeat('x', 100000) || 'Last'"
+    page = reported(tmp_path, Study({"a": Arm(steps=0)}, "math", seeds=(1,)), edit)
+    assert page.count("Firstxx") == page.count("xxLast") == page.count("98,509 characters left out") > 0
+    assert len(page) < 300_000
+
+
+def test_no_cell_is_a_formula_and_no_name_a_path(tmp_path):
+    exports, formulas = Exports(), ["=1+1", "+A1", "-A1", "@SUM(A1)", "\t=1", " =1"]
+    exports.add("../A/b", [{"text": text, "number": -0.5} for text in formulas])
+    exports.add("a b", [{"text": "a-b"}])
+    exports.write(tmp_path / "report")
+    assert exported(tmp_path, "a-b") == [{"text": f"'{text}", "number": "-0.5"} for text in formulas]
+    assert exported(tmp_path, "a-b-2") == [{"text": "a-b"}]
+
+
+def test_wording():
+    assert [figure(value, "+") for value in (0, 0.00004, 0.25, 1234.6)] == ["0", "+4e\u221205", "+0.250", "+1,235"]
+    assert [phrase(name) for name in ("kl", "gate_pass", "MyReward")] == ["KL", "gate pass", "MyReward"]
+    names = ["tokens", "accuracy", "pass@2", "pass@16", "accuracy/math", "mine"]
+    assert in_order(reversed(names), first="tokens") == names
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -1,0 +1,166 @@
+"""Intervals and corrections on numbers, then verdicts and selections on synthetic databases."""
+
+import duckdb
+import numpy as np
+import pytest
+from scipy import stats
+
+from grpoflow.evaluate.statistics import holm, paired_interval, seeds_needed
+from grpoflow.report.context import Report
+from grpoflow.report.sections import summary
+from grpoflow.report.sql import query
+from synthetic import Arm, Study, stories, sweeps, troubled
+
+#: Standard deviations of the seeds' effects, the prompts' effects and the rest.
+MIXES = {
+    "even": (1, 1, 1),
+    "seeds alone": (1, 0, 0),
+    "mostly seeds": (1, 0.3, 1),
+    "mostly prompts": (0.1, 1, 0.3),
+    "residual alone": (0, 0, 1),
+    "seeds like prompts' mean": (0.2, 1, 1),
+}
+
+
+def simulate(rng, seeds, prompts, mix):
+    return sum(rng.normal(0, sd, shape) for sd, shape in zip(mix, [(seeds, 1), prompts, (seeds, prompts)], strict=True))
+
+
+def coverage(seeds, mix, trials, prompts=100):
+    rng = np.random.default_rng(0)
+    intervals = [paired_interval(simulate(rng, seeds, prompts, mix)) for _ in range(trials)]
+    return np.mean([interval.low <= 0 <= interval.high for interval in intervals])
+
+
+@pytest.mark.parametrize("seeds", [3, 5])
+@pytest.mark.parametrize("mix", MIXES)
+def test_intervals_cover_the_truth(seeds, mix):
+    """Three seeds and an even mix cover barely over 92%, which fewer trials cannot tell from under it."""
+    assert coverage(seeds, MIXES[mix], trials=10_000 if (seeds, mix) == (3, "even") else 2000) >= 0.92
+
+
+def test_one_seed_gives_the_t_test_over_prompts():
+    differences = np.random.default_rng(0).normal(0.3, 1, (1, 20))
+    interval, expected = paired_interval(differences), stats.ttest_1samp(differences[0], 0)
+    assert [interval.p, interval.low, interval.high] == pytest.approx(
+        [expected.pvalue, *expected.confidence_interval()]
+    )
+
+
+def test_a_difference_without_spread():
+    assert [paired_interval(np.full((3, 4), value)).p for value in (0.0, 1.0)] == [1, 0]
+
+
+def test_holm():
+    assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    assert holm([0.6, 0.7]) == [1, 1]
+    assert holm([]) == []
+
+
+def test_the_seeds_that_are_asked_for_give_about_the_power_promised():
+    rng, mix = np.random.default_rng(0), (1, 0.5, 1)
+    pilot = simulate(rng, 4, 100, mix)
+    pilot += stats.zscore(pilot.mean(axis=1), ddof=1)[:, None] - pilot.mean(axis=1, keepdims=True) + 0.8
+    needed = seeds_needed(pilot)
+    assert 0.7 < np.mean([paired_interval(simulate(rng, needed, 100, mix) + 0.8).p < 0.05 for _ in range(500)]) < 0.9
+    assert seeds_needed(pilot, alpha=0.01) > needed > seeds_needed(pilot, null=-0.5)
+
+
+def test_seeds_cannot_settle_what_the_prompts_leave_open():
+    differences = simulate(np.random.default_rng(0), 3, 20, (0.01, 1, 0.01))
+    assert seeds_needed(differences - differences.mean() + 0.1) is None
+    assert seeds_needed(differences[:1]) is None
+
+
+@pytest.fixture
+def judge(tmp_path):
+    """Build a study. Gives each contrast's row of the main metric, with the sentences that the report has for it."""
+
+    def build(study, *edits):
+        with duckdb.connect(study.write(tmp_path / "study.duckdb", *edits)) as db:
+            rows = query(db, "FROM contrasts WHERE verdict IS NOT NULL ORDER BY contrast")
+            verdicts = summary.content(Report(db))["verdicts"]
+        return [row | {"text": f"{v['headline']} {v['detail']}"} for row, v in zip(rows, verdicts, strict=True)]
+
+    return build
+
+
+def pair(gains=None, **options):
+    return Study({"a": Arm(), "b": Arm({"deviation": 0.2} if gains is None else gains)}, steps=2, **options)
+
+
+def test_an_arm_wins_loses_or_fails_the_margin(judge):
+    rows = judge(stories())
+    assert [row["verdict"] for row in rows] == ["wins", "fails_margin", "open", "worse"]
+    assert [row["p_holm"] for row in rows] == pytest.approx(holm([row["p"] for row in rows]))
+    assert rows[0]["text"].startswith("e1 beats e0 on deviation.")
+    assert "3 paired seeds and 30 test prompts" in rows[0]["text"]
+    assert "a loss beyond the margin of 0.5." in rows[1]["text"]
+
+
+def test_identical_arms_differ_by_exactly_nothing(judge):
+    [row] = judge(Study({"a": Arm({"deviation": 0.1}), "b": Arm({"deviation": 0.1}, noise="a")}))
+    assert [row[name] for name in ("estimate", "low", "high", "verdict")] == [0, 0, 0, "same"]
+
+
+def test_two_seeds_give_an_interval_and_no_winner(judge):
+    [row] = judge(pair(seeds=(1, 2)))
+    assert row["low"] > 0
+    assert (row["verdict"], row["p_holm"], row["seeds_needed"]) == ("few_seeds", None, 3)
+    assert "describes these checkpoints, not the method" in row["text"]
+
+
+def test_the_correction_can_leave_a_contrast_open(judge):
+    shifts = "UPDATE test_prompt_metrics SET value = if(arm = 'b', 0.1 + seed / 10, 0)"
+    row, _ = judge(pair(contrasts=[("b", "a"), ("a", "a")]), shifts)
+    assert row["p"] < 0.05 < row["p_holm"]
+    assert (row["verdict"], row["seeds_needed"]) == ("open", 4)
+    assert "does not survive the correction" in row["text"]
+
+
+def test_a_margin_that_is_still_open_asks_for_seeds(judge):
+    shifts = "UPDATE test_prompt_metrics SET value = (arm = 'b')::INTEGER * (seed - 2) / 2 WHERE metric = 'quality'"
+    [row] = judge(pair(), shifts)
+    assert row["verdict"] == "fails_margin"
+    assert f"is not ruled out. If these figures hold, about {row['seeds_needed']} seeds" in row["text"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "verdict", "sentence"),
+    [
+        ("SET prompt_id = arm || prompt_id", "no_shared_prompts", "they share no test prompts"),
+        ("SET metric = 'other' WHERE metric = 'deviation'", "unmeasured", "no test prompt has deviation"),
+        ("SET value = NULL WHERE arm = 'b'", "unmeasured", "no test prompt has deviation"),
+        ("SET value = NULL WHERE prompt_id <> 'test_p000'", "one_prompt", "one test prompt gives no interval"),
+        ("SET value = 'nan' WHERE seed = 1 AND prompt_id = 'test_p000'", "wins", "1 pair of a seed and a prompt"),
+        ("SET value = NULL WHERE metric = 'quality'", "fails_margin", "Too few test prompts have quality"),
+        ("SET metric = 'other' WHERE metric = 'quality' AND arm = 'a'", "wins", "so the margin was not checked"),
+    ],
+)
+def test_gaps_are_put_in_words(judge, edit, verdict, sentence):
+    [row] = judge(pair(), f"UPDATE test_prompt_metrics {edit}")
+    assert row["verdict"] == verdict
+    assert sentence in row["text"]
+
+
+def test_a_stopped_run_counts_and_a_failed_one_is_named(judge):
+    stops, fails, absent = judge(troubled())
+    assert [(row["seeds"], row["verdict"]) for row in (fails, absent)] == [(1, "few_seeds"), (0, "no_runs")]
+    assert (stops["seeds"], stops["p_holm"]) == (3, pytest.approx(3 * stops["p"]))
+    assert "2 of 3 seeds" in fails["text"]
+
+
+def test_a_sweep_is_chosen_on_validation_and_claimed_on_test(judge):
+    study = sweeps()
+    study.arms["lora-lr0.0001-rank16"].test_gains = {"accuracy": -0.1}
+    lora, reft = judge(study)
+    assert (lora["arm"], lora["verdict"]) == ("lora-lr0.0001-rank16", "worse")
+    assert reft["arm"] == "reft-8"  # reft-9 scores higher, but one of its runs failed
+    assert "reft-8 is the best of the sweep reft on validation" in reft["text"]
+
+
+@pytest.mark.parametrize(("failed", "best"), [("seed = 1", "reft-9"), ("true", None)])
+def test_a_sweep_without_a_complete_arm(judge, failed, best):
+    _, reft = judge(sweeps(), f"UPDATE runs SET chosen_step = NULL WHERE arm LIKE 'reft%' AND {failed}")
+    assert reft["arm"] == best
+    assert best or "No arm of the sweep reft has accuracy" in reft["text"]
