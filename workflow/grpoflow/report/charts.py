@@ -18,14 +18,20 @@ _DASHES = [[1, 0], [6, 3], [1.5, 2.5], [8, 2, 2, 2], [12, 3], [3, 6]]
 _GREY, _RED = "#57606a", "#B3400A"
 _HALO: Spec = {"stroke": "white", "strokeWidth": 4, "strokeJoin": "round"}
 _CROSS = "M-1,-1L1,1M1,-1L-1,1"
-_WIDTH, _HEIGHT, _MARKED_POINTS = 290, 170, 12
+_WIDTH, _HEIGHT, _MARKED_POINTS = 280, 170, 12
+_SHORT_LABEL = "datum.value && abs(datum.value) < 1e-4 ? format(datum.value, '.2~e') : datum.label"
+_STEP_AXIS: Spec = {"format": ",d", "labelExpr": "datum.value % 1 ? '' : datum.label"}
 _CONFIG = {
+    # Text is laid out in the first of these. The padding allows for a reader's wider font.
+    "font": "Liberation Sans, Arial, Helvetica, sans-serif",
+    "padding": {"left": 8, "right": 12, "top": 5, "bottom": 5},
+    "axisQuantitative": {"labelExpr": _SHORT_LABEL},
     "aria": False,
     "view": {"stroke": None},
     "title": {"anchor": "start", "fontSize": 13, "limit": 330},
     "axis": {"labelFontSize": 11, "titleFontWeight": "normal", "gridColor": "#eceff2", "tickCount": 5},
     "axisX": {"labelFlush": False, "labelSeparation": 6},
-    "legend": {"orient": "bottom", "labelFontSize": 11, "labelLimit": 280, "symbolLimit": 0, "offset": 8},
+    "legend": {"orient": "bottom", "labelFontSize": 11, "labelLimit": 280, "symbolLimit": 0, "columnPadding": 22},
 }
 
 
@@ -46,7 +52,7 @@ def curve(title: str, arms: Sequence[str], counts: Mapping[str, int], stops: Row
     `counts` has the number of rows of each arm that is drawn.
     """
     series = _series("arm", arms, list(counts))
-    x = _number("step", "step", axis={"tickMinStep": 1, "format": ",d"}, scale={"nice": False})
+    x = _number("step", "step", axis=_STEP_AXIS, scale={"nice": False})
     y, fill = _number("value"), _fill("arm", arms)
     opacity = 0.15 if len(arms) <= 5 else 0.07
     layers = [
@@ -118,7 +124,7 @@ def sweep(title: str, setting: str, metric: str, values: Sequence[str], lines: S
 
 def heat_map(title: str, layers: Sequence[str]) -> Spec:
     """The `norm` of each `layer` from step `start` to `end`."""
-    x = _number("start", "step", axis={"tickMinStep": 1, "format": ",d", "grid": False}, scale={"nice": False})
+    x = _number("start", "step", axis=_STEP_AXIS | {"grid": False}, scale={"nice": False})
     every = -(-len(layers) // 16)
     labelled = [name for name in layers if not name.isdecimal() or int(name) % every == 0]
     y = {"field": "layer", "type": "ordinal", "scale": {"domain": layers}, "axis": {"values": labelled}}

@@ -23,6 +23,7 @@ def content(report: Report) -> dict[str, Any]:
         "forests": [chart for metric in deciding if (chart := _forest(report, estimated, metric))],
         "differences": _differences(report, [row for row in estimated if row["metric"] in varied]),
         "same": [phrase(name) for name in in_order(row["metric"] for row in estimated) if name not in varied],
+        "gaps": any(row["missing_pairs"] or row["seeds"] < len(report.config["seeds"]) for row in estimated),
         "results": _results(report),
         "diverse": "deviation" in report.metrics,
         "trade_off": _trade_off(report),

@@ -41,7 +41,7 @@ def _family(report: Report, name: str, arms: Rows) -> dict[str, Any]:
     rows: list[list[Cell]] = [
         [
             (arm["arm"], ", ".join(_listed(arm["fates"]))),
-            *(setting(arm["settings"][key]) for key in keys),
+            ", ".join(setting(arm["settings"][key]) for key in keys),
             (
                 figure(arm["value"]),
                 "best" if arm["best"] else "" if arm["complete"] or not arm["seeds"] else "lacks a seed",
@@ -53,7 +53,7 @@ def _family(report: Report, name: str, arms: Rows) -> dict[str, Any]:
         "name": name,
         "best": next((arm for arm in arms if arm["best"]), None),
         "charts": [_chart(report, name, arms, key) for key in keys if any(arm["seeds"] for arm in arms)],
-        "table": Table(["Arm", *keys, title(report.main)], rows, left=1 + len(keys)),
+        "table": Table(["Arm", ", ".join(key.rpartition(".")[2] for key in keys), title(report.main)], rows, left=2),
     }
 
 
