@@ -194,8 +194,8 @@ def _append(db, table, incoming):
 
 def stories():
     """One arm wins, one gives up too much quality, one is no different and one is worse."""
-    gains = {"e0": {}, "e1": {"deviation": 0.1}, "e2": {"deviation": 0.15, "quality": -1}, "shuffled": {}}
-    return Study({name: Arm(gain) for name, gain in (gains | {"dull": {"deviation": -0.1}}).items()})
+    arms = {"e0": Arm(), "e1": Arm({"deviation": 0.1, "quality": 1}), "e2": Arm({"deviation": 0.15, "quality": -2})}
+    return Study(arms | {"shuffled": Arm(noise="e0"), "dull": Arm({"deviation": -0.1})})
 
 
 def sweeps(kind="math"):

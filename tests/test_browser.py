@@ -27,7 +27,8 @@ def report(tmp_path_factory):
     """Eleven arms, whose completions say where they come from."""
     folder = tmp_path_factory.mktemp("browser")
     edit = "UPDATE samples SET completion = concat_ws(' ', prompt_id, 'step', step, repeat('long', 50))"
-    write_report(sweeps().write(folder / "study.duckdb", edit), folder / "report.html")
+    fewer_maps = "DELETE FROM adapter_norms WHERE arm <> 'reft-8'"
+    write_report(sweeps().write(folder / "study.duckdb", edit, fewer_maps), folder / "report.html")
     return folder / "report.html"
 
 
@@ -62,7 +63,7 @@ def test_charts_draw_and_tell_the_arms_apart(visit, report):
     sizes = page.locator("figure svg").evaluate_all(
         "all => all.map(svg => [svg.getBoundingClientRect().width, svg.querySelectorAll('.role-mark > *').length])"
     )
-    assert len(sizes) > 20
+    assert len(sizes) == len(list(report.parent.glob("report/*.svg"))) > 10
     assert all(width > 250 and marks for width, marks in sizes)
     chart = page.get_by_role("img", name="Accuracy", exact=True)
     styles = "all => all.map(path => ['stroke', 'stroke-dasharray'].map(name => path.getAttribute(name)).join())"

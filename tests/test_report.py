@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
 def test_sections_come_in_order_and_no_run_is_dropped(folder):
     page = (folder / "report.html").read_text(encoding="utf-8")
     parts = [
-        *("stops beats e0", "Judging cost $", "stops, seed 2: stopped after 15 steps.", "checkpoint of step 10"),
+        *("3 paired seeds", "Judging cost $", "stops, seed 2: stopped after 15 steps.", "checkpoint of step 10"),
         *("guardrail at step 15: gate pass fell to 0.31", "the account has no credit left", "seed 3: still running"),
         *("absent, seeds 1, 2, 3: missing", "the embedded judge", "<h2>Contrasts", "<h2>Quality against diversity"),
         *("<h2>Training", "<h2>Completions", "<h2>Reward health", "against the evaluation judge"),
@@ -71,7 +71,8 @@ def test_correlations_are_taken_within_groups(folder):
 
 
 def test_a_checkable_sweep(tmp_path):
-    page = reported(tmp_path, sweeps("promptops"))
+    page = reported(tmp_path, sweeps("promptops"), "DELETE FROM adapter_norms; DELETE FROM steps")
+    assert "lacks a seed" in page
     assert all(text in page for text in ("Accuracy with no system prompt", "Accuracy on gsm8k", "frozen model"))
     assert not any(text in page for text in ("embedded judge", "diversity"))
     assert [row["arm"] for row in exported(tmp_path, "sweep-reft-adapter-layers") if row["best"] == "True"] == [

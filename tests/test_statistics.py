@@ -86,11 +86,13 @@ def judge(tmp_path):
 
 
 def pair(gains=None, **options):
-    return Study({"a": Arm(), "b": Arm({"deviation": 0.2} if gains is None else gains)}, steps=2, **options)
+    return Study(
+        {"a": Arm(), "b": Arm({"deviation": 0.2} if gains is None else gains)}, steps=2, checkpoints=1, **options
+    )
 
 
 def test_an_arm_wins_loses_or_fails_the_margin(judge):
-    rows = judge(stories())
+    rows = judge(stories(), "UPDATE test_prompt_metrics SET value = value + (seed - 2) / 50 WHERE arm = 'shuffled'")
     assert [row["verdict"] for row in rows] == ["wins", "fails_margin", "open", "worse"]
     assert [row["p_holm"] for row in rows] == pytest.approx(holm([row["p"] for row in rows]))
     assert rows[0]["text"].startswith("e1 beats e0 on deviation.")
