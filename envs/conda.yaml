@@ -5,7 +5,6 @@ dependencies:
   - pip
   - pip:
       - accelerate==1.16.0
-      - altair==6.4.0
       - datasets==5.2.0
       - duckdb==2.0.1
       - filelock==4.7.0
@@ -13,12 +12,17 @@ dependencies:
       - huggingface_hub==2.8.0
       - Jinja2==3.1.6
       - joblib==1.6.0
+      - jsonschema==4.26.0
+      - langdetect==1.0.9
+      - math-verify==0.9.0
       - numpy==2.4.6
       - openai==3.76.1
+      - openpyxl==3.1.5
       - peft==0.22.0
       - psutil==7.2.2
       - pyarrow==27.0.0
       - pydantic==2.14.4
+      - referencing==0.37.0
       - rich==15.0.0
       - ruamel.yaml==0.19.1
       - scipy==1.17.1

@@ -8,16 +8,18 @@ They are the default study's untrained policy's own, for training prompts, and t
 import json
 from pathlib import Path
 
-from grpoflow.adapters import build_adapter
 from grpoflow.config.hashing import derive_seed
 from grpoflow.config.settings import Arm
 from grpoflow.core.records import PASS, Policy, Request, Sampling
-from grpoflow.data.splits import read_splits
+from grpoflow.data.entries import Entry, read
+from grpoflow.data.splits import split_entries
+from grpoflow.data.tables import read_rows
 from grpoflow.engines.torch_engine import TorchEngine
 from grpoflow.models.fetch import fetch
 from grpoflow.models.loading import load_causal_lm
 from grpoflow.models.renderer import Renderer
 from grpoflow.rewards.gates import gate
+from grpoflow.tasks import reader_of
 
 ARM = Arm.model_validate({"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "task": {"data": "data/story_prompts.jsonl"}})
 OUTPUT = Path(__file__).parent / "judge_reference.jsonl"
@@ -27,12 +29,13 @@ PROMPTS, SAMPLES = 160, 8
 def main() -> None:
     source = fetch(ARM.model)
     renderer = Renderer(source, ARM.task)
-    adapter = build_adapter(ARM.adapter, source.revision)
-    engine = TorchEngine(load_causal_lm(source), adapter, ARM.engine.batch_size)
-    examples = sorted(read_splits(ARM, renderer).examples["train"], key=lambda example: example.id)[:PROMPTS]
+    rows = read_rows(Path(ARM.task.data_name), ["prompt"])
+    entries = [Entry(read(row, reader_of(ARM.task))[0], row.place, "train") for row in rows]
+    engine = TorchEngine(load_causal_lm(source, ARM.train), None, ARM.engine.batch_size)
+    examples = sorted(split_entries(ARM.task, entries, []).examples["train"], key=lambda example: example.id)[:PROMPTS]
     requests = [
         Request(ids, derive_seed("reference", example.id, index))
-        for example, ids in zip(examples, renderer.render([example.prompt for example in examples]), strict=True)
+        for example, ids in zip(examples, renderer.render(examples), strict=True)
         for index in range(SAMPLES)
     ]
     sampling = Sampling(ARM.train.max_tokens, ARM.train.temperature, renderer.stop_ids)

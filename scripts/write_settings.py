@@ -2,9 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from grpoflow.config.settings import Arm, StudyFile
+from pydantic import BaseModel
+
+from grpoflow.config.adapters import AnyAdapterConfig
+from grpoflow.config.judges import JudgeConfig
+from grpoflow.config.settings import Arm, Contrast, StudyFile
+from grpoflow.config.tasks import AnyTaskConfig, FrozenConfig, HubData, SandboxConfig, TaskConfig
 
 FOLDER = Path(__file__).parents[1] / "config"
 MARKER = "<!-- `make settings` writes everything below this line. -->\n"
@@ -29,6 +34,7 @@ def sparse(schema: Any) -> Any:
 def editor_schema() -> Schema:
     schema, arm = StudyFile.model_json_schema(), Arm.model_json_schema()
     schema["$defs"] |= {f"{name}Overlay": sparse(block) for name, block in arm.pop("$defs").items()}
+    arm["properties"]["sweep"] = schema["properties"]["sweep"]
     schema["properties"]["arms"]["additionalProperties"] = {"anyOf": [sparse(arm), {"type": "null"}]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
@@ -37,29 +43,54 @@ def values_of(field: Schema) -> str:
     kind = field.get("anyOf", [field])[0]
     if choices := kind.get("enum") or ("const" in kind and [kind["const"]]):
         return ", ".join(f"`{choice}`" for choice in choices)
+    if "anyOf" in field and len([part for part in field["anyOf"] if part.get("type") != "null"]) > 1:
+        return "see meaning"
     name = kind.get("type", "object")
     return ", ".join([TYPES.get(name, name), *(f"{sign} {kind[key]:g}" for key, sign in BOUNDS.items() if key in kind)])
 
 
-def table(title: str, block: Schema) -> str:
-    lines = [f"\n## {title}\n\n{block['description']}\n", "| Key | Values | Default | Meaning |", "|---|---|---|---|"]
+def table(title: str, model: type[BaseModel], parent: type[BaseModel] | None = None) -> str:
+    """A block's settings, less its inner blocks and what it takes unchanged from `parent`."""
+    block, inherited = model.model_json_schema(), parent.model_fields if parent else {}
+    lines = []
     for key, field in block["properties"].items():
-        if "$ref" not in field and "oneOf" not in field:
-            given = "unset" if field.get("default") is None else f"`{json.dumps(field['default'])}`"
-            default = "required" if key in block.get("required", []) else given
-            lines.append(f"| `{key}` | {values_of(field)} | {default} | {' '.join(field['description'].split())} |")
-    return "\n".join(lines) + "\n"
+        own, theirs = model.model_fields[key], inherited.get(key)
+        meaning = own.description or (theirs and theirs.description)
+        if meaning and "$ref" not in field and not (theirs and theirs.default == own.default):
+            given = "unset" if field.get("default") is None else f"`{json.dumps(field['default'], ensure_ascii=False)}`"
+            default = "required" if own.is_required() else given
+            lines.append(f"| `{key}` | {values_of(field)} | {default} | {' '.join(meaning.split())} |\n")
+    head = "\n| Key | Values | Default | Meaning |\n|---|---|---|---|\n" if lines else ""
+    return f"\n## {title}\n\n{block['description']}\n{head}{''.join(lines)}"
+
+
+def variants(key: str, union: Any, parent: type[BaseModel] | None = None) -> str:
+    text = ""
+    for variant in get_args(get_args(union)[0]):
+        model = get_args(variant)[0] if get_args(variant) else variant
+        kinds = get_args(model.model_fields["kind"].annotation) or ["file.py:Class"]
+        text += table(f"`{key}` with `kind: {'` or `'.join(kinds)}`", model, parent)
+    return text
 
 
 def reference() -> str:
-    schema = StudyFile.model_json_schema()
-    text = table("Top level", schema)
-    for key, field in schema["properties"].items():
-        variants = [part for part in field.get("oneOf", [field.get("items", field)]) if "$ref" in part]
-        for variant in variants:
-            block = schema["$defs"][variant["$ref"].rpartition("/")[2]]
-            kind = f" with `kind: {block['properties']['kind']['const']}`" if len(variants) > 1 else ""
-            text += table(f"`{key}`{kind}", block)
+    unions = {
+        "task": table("`task`", TaskConfig)
+        + variants("task", AnyTaskConfig, TaskConfig)
+        + table("`task.data` and `task.test_data` on the Hub", HubData)
+        + table("`task.sandbox`, for `code`, `mixed` and `promptops`", SandboxConfig)
+        + table("`task.frozen`, for `promptops`", FrozenConfig),
+        "adapter": variants("adapter", AnyAdapterConfig),
+        "judge": variants("judge", JudgeConfig),
+        "contrasts": table("`contrasts`", Contrast),
+    }
+    text = table("Top level", StudyFile)
+    for key, field in StudyFile.model_fields.items():
+        text += (
+            table(f"`{key}`", type(field.default))
+            if isinstance(field.default, BaseModel) and key not in unions
+            else unions.get(key, "")
+        )
     return text
 
 

@@ -17,7 +17,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from grpoflow.commands.init import init
-from grpoflow.config.load import load_study, overlay
+from grpoflow.config.load import load_study
+from grpoflow.config.sweeps import overlay
 from grpoflow.core.store import Store
 from grpoflow.core.tether import Tethered
 from grpoflow.pipeline.jobs import STAGES
@@ -89,13 +90,20 @@ class Project:
             task={"data": str(self.data), "system": None, "template": "{prompt}", "min_words": 3, "min_sentences": 0},
             adapter={"rank": 4},
             train={"steps": 4, "max_tokens": 16, "temperature": 1.0, "learning_rate": 0.01, "save_every": 2},
-            eval={"every": 2, "prompts": 4, "samples": 8, "set_size": 2},
+            eval={"every": 2, "prompts": 4, "test_prompts": 3, "samples": 8, "set_size": 2},
             resources={"threads": 1},
             arms={"e0": {}},
         )
 
     def write_prompts(self, prompts):
         self.data.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+
+    def task(self, kind, rows, **settings):
+        """Change to another kind of task, on these rows."""
+        self.data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return self.edit(
+            task={"kind": kind, "data": str(self.data), "system": None, "template": "{prompt}", **settings}
+        )
 
     def edit(self, **changes):
         self.settings = overlay(self.settings, changes)
@@ -136,17 +144,23 @@ class Project:
         store = self.store
         for name in store.study.model_listings:
             STAGES["fetch"](store, store.pin(name).stem)
-        for arm in store.study.arms:
+        for arm in {store.splits(arm): arm for arm in store.study.arms}.values():
+            for record in store.downloads(arm):
+                STAGES["download"](store, record.stem)
             STAGES["prepare"](store, store.splits(arm).parent.name)
         return store
 
     def run(self, *stages):
         """The DAG's stages without Snakemake, which spares each job's start-up."""
         store = self.prepare()
-        for stage in stages or ("train", "sample", "score", "database", "report"):
+        for stage in stages or ("train", "sample", "score", "database"):
             for run in store.study.runs if stage in ("train", "sample", "score") else [()]:
                 STAGES[stage](store, *map(str, run))
         return self
+
+    def report(self):
+        STAGES["report"](self.store)
+        return self.store.report.read_text()
 
     def sql(self, query, *parameters):
         with duckdb.connect(self.results / "study.duckdb", read_only=True) as db:

@@ -60,12 +60,12 @@ def test_a_claim_takes_only_free_gpus_and_gives_them_back(tmp_path, monkeypatch)
         (True, "sh", 12, Choice("vllm", "there is a GPU, and vLLM can serve the adapter")),
         (False, "sh", 12, Choice("torch", "there is no GPU")),
         (True, "no-such-vllm", 12, Choice("torch", "vLLM is not installed")),
-        (True, "sh", 600, Choice("torch", "vLLM cannot serve this adapter")),
+        (True, "sh", 600, Choice("torch", "vLLM serves ranks up to 512")),
     ],
 )
 def test_auto_says_which_engine_and_why(project, gpu, python, rank, expected):
     arm = project.edit(adapter={"rank": rank}).store.study.arms["e0"]
-    assert choose(EngineConfig(python=python), arm, gpu) == expected
+    assert choose(EngineConfig(python=python), arm.vllm_obstacle(), gpu) == expected
 
 
 def test_check_refuses_a_vllm_that_is_not_there(project, cli):

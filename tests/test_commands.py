@@ -27,7 +27,7 @@ def test_check_counts_calls_and_spends_nothing(cli, project, provider):
     project.edit(judge=provider.judge(), seeds=[1, 2], arms={"e1": {"reward": {"deviation": 0.5}}})
     code, out, _ = cli("check", project.config)
     assert code == 0
-    assert f"Judge calls: {4 * 4 * 16 + (1 + 4 * 2) * 4 * 8}. Estimated cost: $" in out
+    assert f"Judge calls: {4 * 4 * 16 + (1 + 4 * 2) * 4 * 8 + (1 + 4) * 3 * 8}. Estimated cost: $" in out
     assert "Assumed: every completion passes" in out
     assert not provider.requests
     assert not project.results.exists()
@@ -85,7 +85,9 @@ def test_smoke_projects_the_time_and_leaves_nothing(cli, project, provider):
     assert "trainable parameters" in cli("smoke", project.config, "--dry")[1]
     code, out, _ = cli("smoke", project.config)
     assert code == 0
-    assert re.search(r"Projected time: [\d.]+ minutes for 4 steps and 3 evaluations.*\nPeak memory: [\d.]+ GB", out)
+    assert re.search(
+        r"Projected time: [\d.]+ minutes for 4 steps and 18 evaluated prompts.*\nPeak memory: [\d.]+ GB", out
+    )
     assert not provider.requests
     assert not project.results.exists()
 

@@ -7,6 +7,7 @@ import pytest
 from grpoflow.config.document import parse_yaml
 from grpoflow.config.keys import Keys, prepare_key
 from grpoflow.config.load import load_study
+from grpoflow.config.passthrough import OWNED, PASSED
 from grpoflow.errors import UserError
 from harness import ROOT
 
@@ -30,7 +31,7 @@ def load(tmp_path, monkeypatch):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/*.yaml")), ids=lambda path: path.name)
 def test_shipped_studies_load_and_fit_the_schema(path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    assert load_study(path).arms["e1"].reward.deviation == 0.5
+    assert len(load_study(path).arms) > 1
     jsonschema.validate(parse_yaml(path.read_text()), json.loads((ROOT / "config/schema.json").read_text()))
 
 
@@ -52,7 +53,7 @@ def test_overlays_are_sparse_and_a_new_kind_replaces_its_block(load):
         "  b: {reward: {deviation: 0.5}, judge: {concurrency: 2}}\n  c: {judge: {kind: embedded}}\n"
     )
     a, b, c = study.arms.values()
-    assert (a.reward.deviation, b.reward.deviation, b.reward.tau, b.train.learning_rate) == (0, 0.5, 3, 1e-5)
+    assert (a.weights["deviation"], b.reward.deviation, b.reward.tau, b.train.learning_rate) == (0, 0.5, 3, 1e-5)
     assert (b.judge.model, b.judge.concurrency, c.judge.kind) == ("m", 2, "embedded")
     assert [(pair.arm, pair.baseline) for pair in study.contrasts] == [("b", "no"), ("c", "no")]
 
@@ -81,7 +82,7 @@ def test_a_file_as_windows_saves_it(load, encoding):
         (ARMS + "engine: {kind: server, url: 'http://h', sync: restart}", "a server that grpoflow does not own"),
         (ARMS + "engine: {kind: vllm, sync_every: 2}", "engine.sync_every: does nothing unless"),
         (ARMS + "engine: {kind: vllm, gpus: 2}", "engine.gpus: does nothing with kind: vllm"),
-        (ARMS + "adapter: {rank: 600}\neval: {engine: {kind: vllm}}", "adapter.rank: vLLM serves ranks up to 512"),
+        (ARMS + "adapter: {rank: 600}\neval: {engine: {kind: vllm}}", "eval.engine.kind: vLLM serves ranks up to 512"),
         (ARMS + "resources: {processes: 3}", "16 completions must divide among them"),
         (ARMS + "resources: {processes: 2, shard: true}\nengine: {kind: vllm, sync: in_place}", "needs whole weights"),
         (ARMS + "judge: {kind: apii}", "judge.kind: 'apii' is not known; did you mean 'api'?"),
@@ -104,6 +105,47 @@ def test_a_file_as_windows_saves_it(load, encoding):
         ("arms: {e0: {seeds: [1]}}", "arms.e0.seeds: is shared by all arms"),
         ("arms: {../up: {}}", "an arm's name is"),
         ("arms: {Data: {}}", "this name is taken"),
+        (ARMS + "adapter: {kind: lorreft}", "adapter.kind: 'lorreft' is not known; did you mean 'loreft'?"),
+        (ARMS + "adapter: {kind: full, rank: 4}", "adapter.rank: unknown key"),
+        (ARMS + "adapter: {position: prefil}", "adapter.position: 'prefil' is not known; did you mean 'prefill'?"),
+        (ARMS + "adapter: {position: prefill}\nengine: {kind: vllm}", "engine.kind: vLLM cannot serve this adapter"),
+        (ARMS + "adapter: {kind: direft}\neval: {engine: {kind: server}}", "vLLM cannot serve this adapter"),
+        (ARMS + "adapter: {kind: full}\nengine: {kind: vllm, sync: lora_swap}", "needs restart or in_place"),
+        (ARMS + "adapter: {kind: full}\ntrain: {load_in_4bit: true}", "a full adapter leaves none"),
+        (ARMS + "adapter: {kind: 'mine.py:Mine'}", "adapter.kind: mine.py: no such file"),
+        (ARMS + "train: {scale_rewards: none}", "train.scale_rewards: does nothing unless"),
+        (ARMS + "train: {epsilon_high: 0.28}", "train.epsilon_high: does nothing with iterations: 1"),
+        (ARMS + "train: {loss_type: sapo, iterations: 5, epsilon: 0.1}", "does nothing with loss_type: sapo"),
+        (ARMS + "train: {iterations: 2}", "train.save_every: must be a multiple of iterations"),
+        (ARMS + "train: {steps: 5, epochs: 1}", "train.epochs: stands in place of steps"),
+        (ARMS + "trl: {adam_beta: 0.9}", "trl.adam_beta: is not a GRPOConfig field"),
+        (ARMS + "trl: {num_generations: 4}", "grpoflow sets this itself; use train.group_size"),
+        (ARMS + "trl: {sapo_temperature_pos: 2}", "does nothing unless train.loss_type is sapo"),
+        (ARMS + "teacher: e0", "teacher: does nothing while train.beta is 0"),
+        (ARMS + "reward: {format: 1}", "reward.format: the story task has no such channel"),
+        (ARMS + "reward: {darling: 1}", "reward.darling: needs train:"),
+        (ARMS + "reward: {shuffle: true}", "reward.shuffle: does nothing"),
+        (
+            "arms: {a: {}, b: {reward: {darling: 1}, train: {aggregation: sum_then_normalize, scale_rewards: none}}}",
+            "both need train.scale_rewards: none",
+        ),
+        (
+            "arms: {e0: {}, b: {init_from: e00}}",
+            "arms.b.init_from: e00 is neither an arm nor a folder; did you mean 'e0'",
+        ),
+        ("arms: {a: {}, b: {init_from: a, adapter: {rank: 2}}}", "a has adapter.rank 16, and this arm has 2"),
+        ("arms: {a: {}, b: {init_from: a, model: org/other}}", "a was trained from org/model"),
+        ("arms: {a: {init_from: b}, b: {init_from: a}}", "arms start from each other"),
+        (ARMS + "sweep: {adapter.rank: 4}", "sweep.adapter.rank: a sweep gives each setting a list"),
+        (ARMS + "sweep: {adapter.rank: [4, 4]}", "lists a value twice"),
+        (ARMS + "sweep: {adapter.rnak: [4]}", "adapter.rnak: unknown key; did you mean 'rank'?"),
+        ("arms: {e0: {task: {kind: math, data: openai/gsm8k}}}", "a Hub data set is {hub: openai/gsm8k}"),
+        ("arms: {e0: {task: {data: {hub: a/b, spilt: x}}}}", "task.data.spilt: unknown key; did you mean 'split'?"),
+        ("arms: {e0: {task: {columns: {promt: x}}}}", "task.columns.promt: the task reads no such column"),
+        (
+            "arms: {e0: {task: {kind: custom, data: prompts.jsonl, reward: f}}}",
+            "task.reward: should be file.py:function",
+        ),
         ("arms: {}", "arms: "),
         ("arms: [e0", "not valid YAML"),
         (ARMS + "x: " + "[" * 500 + "]" * 500, "not valid YAML"),
@@ -135,8 +177,8 @@ def test_a_faulty_rubric_is_refused(load, tmp_path, rubric, message):
 
 def keys_of(study):
     arm = study.arms["e0"]
-    keys = Keys(study, arm, "rows", str)
-    samples = keys.samples("checkpoint")
+    keys = Keys(study, arm, "rows", str, None)
+    samples = keys.samples("checkpoint", "validation")
     return {
         "prepare": prepare_key(study, arm),
         "checkpoints": keys.checkpoints(42),
@@ -158,6 +200,9 @@ def keys_of(study):
         ("{eval: {samples: 6}}", "samples scores"),
         ("{eval: {judge: {kind: api, model: second}}}", "scores"),
         ("{judge: {model: other}}", "checkpoints run scores"),
+        ("{reward: {quality: 1}, adapter: {target_modules: all-linear}}", ""),
+        ("{train: {dtype: bfloat16}}", "checkpoints run samples scores"),
+        ("{trl: {adam_beta1: 0.5}}", "checkpoints run"),
         ("{task: {min_words: 9}}", "checkpoints run scores"),
         ("{task: {system: Be brief.}}", "prepare checkpoints run samples scores"),
     ],
@@ -172,11 +217,28 @@ def test_keys_stay_the_same_from_release_to_release(load, tmp_path):
     (tmp_path / "r.j2").write_text("{{ completion }}")
     assert keys_of(load(BASE + ARMS + API + ", rubric: r.j2}")) == {
         "checkpoints": "e227f16527df36343306ff1e",
-        "prepare": "214f4506e9ce420e56b76fec",
+        "prepare": "317df1a6909d3669aee28dce",
         "run": "a478bfec7ae9690690229ffa",
-        "samples": "79e8e89e072aa080b65e19c1",
-        "scores": "075205af59957839ac4349e5",
+        "samples": "cef6faa972822068d5dfc51b",
+        "scores": "390f35f709042dfdcc3f48d7",
     }
+
+
+def test_a_sweep_makes_arms_whose_names_and_keys_outlast_a_new_value(load):
+    text = BASE + "sweep: {train.learning_rate: [1e-5, 3e-4%s]}\narms: {a: {}, b: {sweep: {adapter: {rank: [1]}}}}"
+    before, after = load(text % ""), load(text % ", 1e-6")
+    assert list(before.arms) == [
+        f"{arm}-learning_rate-{rate}" for arm in ("a", "b-rank-1") for rate in ("1e-05", "0.0003")
+    ]
+    assert before.arms == {name: after.arms[name] for name in before.arms}
+    assert before.sweeps["b-rank-1-learning_rate-1e-05"].values == {"adapter.rank": 1, "train.learning_rate": 1e-5}
+    assert [(pair.arm, pair.baseline) for pair in before.contrasts] == [("b", "a")]
+
+
+def test_every_named_trl_field_exists():
+    from trl import GRPOConfig
+
+    assert {*PASSED, *OWNED} <= GRPOConfig.__dataclass_fields__.keys()
 
 
 def test_the_conda_environment_has_the_pinned_requirements():

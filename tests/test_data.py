@@ -1,14 +1,19 @@
+import datetime
+import gzip
 import json
 
 import datasets
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from grpoflow.data.prepare import arm_splits, arrow_folder
-from grpoflow.data.splits import example_of
-from grpoflow.data.tables import MAX_LINE_CHARS, read_rows
+from grpoflow.data.arrow import arrow_folder
+from grpoflow.data.entries import example_of
+from grpoflow.data.rows import MAX_ROW_CHARS
+from grpoflow.data.tables import read_rows
 from grpoflow.errors import UserError
+from grpoflow.pipeline.prepare import arm_splits
 from harness import ROOT
 from tiny import PROMPTS
 
@@ -31,11 +36,66 @@ def prompts_in(path):
         ("tabs.tsv", 'id\tprompt\n1\t007\n2\tNA\n3\t"Café, ""quoted""; and\ntwo lines"'),
         ("clean.jsonl", JSONL),
         ("windows.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\r\n")),
+        ("lines.json", JSONL),
+        ("list.json", json.dumps([{"prompt": text} for text in TEXTS], indent=2)),
+        ("wrapped.json", json.dumps({"version": 1, "data": [{"prompt": text} for text in TEXTS]})),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    assert prompts_in(tmp_path / name) == TEXTS
+    (tmp_path / f"{name}.gz").write_bytes(gzip.compress(text.encode()))
+    assert prompts_in(tmp_path / name) == prompts_in(tmp_path / f"{name}.gz") == TEXTS
+
+
+def workbook(path, *sheets):
+    book = openpyxl.Workbook()
+    for index, rows in enumerate(sheets):
+        sheet = book.create_sheet(f"s{index}")
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbook(tmp_path):
+    rows = [["My prompts"], [], ["id", " Prompt"], *enumerate(TEXTS), [], [9, 72], [9, 0.1 + 0.2]]
+    assert prompts_in(workbook(tmp_path / "p.xlsx", [["notes"]], rows)) == [*TEXTS, "72", "0.3"]
+    with pytest.raises(UserError, match="sheets 's0' and 's1' both hold prompts"):
+        prompts_in(workbook(tmp_path / "p.xlsx", rows, rows))
+    with pytest.raises(UserError, match="sheet 's0', row 2: prompt must be text, not datetime"):
+        prompts_in(workbook(tmp_path / "p.xlsx", [["prompt"], [datetime.date(2020, 1, 2)]]))
+
+
+def test_a_saved_folder_and_a_hub_block_keep_their_splits(project, tmp_path):
+    parts = {"train": ["cat", "dog"], "dev": ["king"], "test": ["moon"]}
+    tables = {split: datasets.Dataset.from_dict({"prompt": prompts}) for split, prompts in parts.items()}
+    expected = {"cat": "train", "dog": "train", "king": "validation", "moon": "test"}
+    datasets.DatasetDict(tables).save_to_disk(tmp_path / "saved")
+    assert split_of(project.edit(task={"data": str(tmp_path / "saved")})) == expected
+
+    # `load_dataset` reads a repository's folder as it would the Hub's copy.
+    for split, table in tables.items():
+        table.to_parquet(tmp_path / "repo" / "main" / f"{split}.parquet")
+    (tmp_path / "repo/README.md").write_text("---\nconfigs:\n- config_name: main\n  data_dir: main\n---\n")
+    source = {"hub": str(tmp_path / "repo"), "config": "main"}
+    project.edit(task={"data": source}).prepare()
+    (tmp_path / "repo").rename(tmp_path / "moved")
+    assert split_of(project) == expected
+    project.edit(
+        task={"data": str(project.data), "test_data": {**source, "hub": str(tmp_path / "moved"), "split": "test"}}
+    )
+    assert [prompt for prompt, split in split_of(project).items() if split == "test"] == ["moon"]
+    with pytest.raises(UserError, match=r"does not load.*mian"):
+        split_of(project.edit(task={"test_data": {"config": "mian"}}))
+
+
+def test_a_chat_row_loses_its_answer_and_is_the_same_prompt_as_its_text(project):
+    chat = [{"role": "system", "content": "old"}, {"role": "user", "content": "cat dog"}]
+    answered = [*chat, {"role": "assistant", "content": "the answer"}]
+    project.write_prompts([answered, str(answered), "Cat dog", *PROMPTS])
+    splits = arm_splits(project.store, "e0")
+    [kept] = [example for rows in splits.examples.values() for example in rows if example.messages]
+    assert (kept.prompt, json.loads(kept.messages), len(splits.dropped)) == ("cat dog", chat, 2)
 
 
 def test_parquet(tmp_path):
@@ -58,7 +118,12 @@ def test_parquet(tmp_path):
         ("p.jsonl", b'{"prompt": 7}\n', "p.jsonl:1: prompt must be text"),
         ("p.jsonl", b'{"prompt": "\\ud83d"}\n', "surrogate"),
         ("p.jsonl", b"[" * 100_000, "too deeply nested"),
-        ("p.jsonl", b" " * (MAX_LINE_CHARS + 1), "at most 10,000,000 characters"),
+        ("p.jsonl", b" " * (MAX_ROW_CHARS + 1), "at most 10,000,000 characters"),
+        ("p.jsonl", b'{"prompt": "a", "x": ' + b"[" * 60 + b"]" * 60 + b"}", "the limit is 50 levels"),
+        ("p.jsonl.gz", gzip.compress(b"{" * 9999, mtime=0)[:30], "not a whole gzip file"),
+        ("p.json", b'[\n{"prompt": "a"},\n{"prompt" "b"}]', "p.json:3: not valid JSON"),
+        ("p.json", b'{"train": [], "test": []}', "expected one list of rows"),
+        ("p.xlsx", b"text", "not a readable .xlsx file"),
         ("p.parquet", b"text", "not a readable Parquet file"),
         ("p.jsnol", b"", "did you mean '.jsonl'?"),
     ],
@@ -113,7 +178,7 @@ def test_three_prompts_are_the_fewest(project):
 def test_prepared_splits_open_in_datasets(project):
     arrow = datasets.load_from_disk(arrow_folder(project.edit(task={"max_rows": 5}).prepare(), "e0"))
     assert set(arrow) == {"train", "validation", "test"}
-    assert arrow["train"].column_names == ["id", "prompt"]
+    assert arrow["train"].column_names == ["id", "prompt", "messages", "reference"]
     assert sum(map(len, arrow.values())) == 5
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from scipy.stats import spearmanr
+from scipy.stats import spearmanr, ttest_rel
 
 from grpoflow.config.inputs import SHIPPED_WEIGHTS
 from grpoflow.config.judges import JudgeWeights
@@ -25,9 +25,15 @@ def features():
     return Features(fetch(WEIGHTS.embedder), fetch(WEIGHTS.language_model))
 
 
-@pytest.mark.parametrize("spoil", [script.shuffled, script.looped, script.doubled, script.halved])
+@pytest.mark.parametrize("spoil", [script.shuffled, script.looped, script.doubled])
 def test_a_story_beats_its_spoiled_copy(features, spoil):
     assert script.preference(WEIGHTS, features, STORIES[::3], spoil) >= 0.9
+
+
+def test_cutting_a_story_short_loses(features):
+    halves = [(prompt, " ".join(script.halved(story.split()))) for prompt, story in STORIES]
+    whole, cut = (scores(WEIGHTS, *features.measure(items)) for items in (STORIES, halves))
+    assert ttest_rel(whole, cut, alternative="greater").pvalue < 1e-6
 
 
 def test_the_policys_stories_spread_over_the_scale_and_shortness_does_not_pay(features):

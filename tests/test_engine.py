@@ -8,7 +8,9 @@ from transformers import GenerationConfig
 
 import tiny
 from grpoflow.adapters import build_adapter
-from grpoflow.config.settings import LoraAdapterConfig, StoryTaskConfig
+from grpoflow.config.adapters import LoraAdapterConfig
+from grpoflow.config.tasks import StoryTaskConfig
+from grpoflow.config.training import TrainConfig
 from grpoflow.core.records import Policy, Request, Sample, Sampling
 from grpoflow.engines.torch_engine import TorchEngine
 from grpoflow.models.embedder import load_embedder
@@ -23,8 +25,8 @@ TASK = StoryTaskConfig(data="unused", system=None, template="{prompt}")
 
 def trained(folder, architecture):
     """A tiny model whose adapter is not the identity."""
-    adapter = build_adapter(LoraAdapterConfig(rank=2), None)
-    model = adapter.build(load_causal_lm(fetch(str(tiny.make_policy(folder, architecture))), torch.float32)).eval()
+    adapter = build_adapter(LoraAdapterConfig(rank=2), None, {})
+    model = adapter.build(load_causal_lm(fetch(str(tiny.make_policy(folder, architecture))), TrainConfig())).eval()
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(0, 0.02)

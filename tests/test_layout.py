@@ -8,12 +8,22 @@ import sys
 import zipfile
 
 import pytest
+
 from harness import BIN, ROOT
 
 PACKAGE = ROOT / "workflow" / "grpoflow"
 LAYERS = [
-    *(["errors"], ["config"], ["core"], ["models"], ["data", "rewards", "adapters"], ["judge"], ["tasks", "engines"]),
-    *(["train", "evaluate"], ["report"], ["pipeline"], ["commands"], ["cli"]),
+    *(["errors"], ["config"], ["core"], ["models"], ["data", "rewards", "adapters", "verifiers"]),
+    *(
+        ["judge"],
+        ["tasks", "engines"],
+        ["scoring"],
+        ["train", "evaluate"],
+        ["report"],
+        ["pipeline"],
+        ["commands"],
+        ["cli"],
+    ),
 ]
 
 

@@ -40,4 +40,4 @@ def test_verdicts_errors_and_the_servers_own_token_count(project, monkeypatch):
     ]
     with duckdb.connect() as db:
         load_ledger(db, project.store)
-        assert list(db.sql("SELECT sum(input_tokens), sum(output_tokens) FROM judge_calls").fetchone()) == counted
+        assert db.sql("SELECT sum(input_tokens), sum(output_tokens) FROM judge_calls").fetchall() == [tuple(counted)]

@@ -125,14 +125,15 @@ def test_a_study_with_a_cancelled_job_ends_like_a_local_one(cluster, study, twin
 @pytest.mark.slow
 def test_a_run_longer_than_the_time_limit_is_submitted_until_it_ends(cluster, study, provider, monkeypatch):
     monkeypatch.chdir(study.folder)
-    provider.delay = 3
+    provider.delay = 2
     study.edit(
         judge=provider.judge(concurrency=16),
         train={"steps": 24, "save_every": 24, "learning_rate": 1e-4},
         eval={"every": 24},
     )
     study.snakemake("results/e0/final", *PROFILE, "--set-resources", "train:runtime=1")
-    assert "as the job's time is nearly up" in (study.results / "logs/train/e0.seed-42.log").read_text()
+    # Only the deadline saves before step 24, and the log is the last attempt's.
+    assert "carrying on from step" in (study.results / "logs/train/e0.seed-42.log").read_text()
     assert (study.outcome()["status"], len(study.records())) == ("finished", 24)
     states = [state for _, _, state, _, rule in jobs("--states=all") if "train" in rule]
     assert len(states) > 1

@@ -49,7 +49,7 @@ def test_arms_share_their_first_rollouts_and_then_part(project):
     assert e0[0] == e1[0]
     assert project.adapter("e1") != project.adapter("e0") == project.adapter("same")
     assert project.sql("SELECT DISTINCT estimate FROM contrasts WHERE arm = 'same'") == [(0,)]
-    assert len(list(project.results.glob("store/samples/*.json"))) == 1 + 2 * 2
+    assert len(list(project.results.glob("store/samples/*.json"))) == (1 + 2 * 2) + (1 + 2)
 
 
 @pytest.mark.parametrize(("packed", "shift"), [(True, 0), (False, 0), (True, 0.5), (True, -5)])
@@ -135,15 +135,15 @@ def test_a_diverged_run_is_stopped_and_keeps_sound_weights(project):
     outcome = project.edit(train={"learning_rate": 1e30, "save_every": 1}).run().outcome()
     assert (outcome["status"], outcome["final_step"]) == ("stopped", 0)
     assert project.sql("SELECT status, reason FROM runs") == [("stopped", outcome["reason"])]
-    assert "diverged" in (project.results / "report.html").read_text()
+    assert "diverged" in project.report()
 
 
 def test_a_guardrail_stop_keeps_the_checkpoint_before_the_failing_window(project, monkeypatch):
-    monkeypatch.setattr(guardrail, "collapse", lambda history, config: "it fell" if len(history) == 7 else None)
+    monkeypatch.setattr(guardrail, "collapse", lambda history, *_: "it fell" if len(history) == 7 else None)
     outcome = project.edit(train={"steps": 20}, guardrail={"window": 3}).run().outcome()
     assert (outcome["status"], outcome["steps"], outcome["final_step"]) == ("stopped", 7, 4)
     assert project.sql("SELECT max(step) FROM metrics") == [(4,)]
-    assert "guardrail at step 7: it fell" in (project.results / "report.html").read_text()
+    assert "guardrail at step 7: it fell" in project.report()
 
 
 def history(first, last, steps=25):
@@ -173,7 +173,7 @@ def test_tied_groups_warn_and_do_not_stop(project, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("grpoflow"), "handlers", [caplog.handler])
     assert project.edit(task={"min_words": 99}, guardrail={"window": 2}).run().outcome()["status"] == "finished"
     assert "every group of the last 2 steps was tied" in caplog.text
-    assert "no diversity to show" in (project.results / "report.html").read_text()
+    assert "no diversity to show" in project.report()
 
 
 def test_each_epoch_is_a_new_shuffle_without_repeats():
@@ -201,3 +201,16 @@ def test_wandb_offline_and_tensorboard(project):
     [offline] = project.results.glob("logs/wandb/offline-run-*/*.wandb")
     assert b"train/gate_pass" in offline.read_bytes()
     assert json.dumps(project.outcome()["config"]["logging"]) == '{"wandb": true, "tensorboard": true}'
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "reason"),
+    [
+        ([0.2, 0.3], [0.0, 0.05], "correctness fell from 0.25 to 0.02"),
+        ([0.2, 0.3], [0.15, 0.2], None),
+        ([0] * 9 + [0.1], [0], None),
+    ],
+)
+def test_a_task_without_gates_stops_when_its_reward_collapses_beyond_noise(first, last, reason):
+    steps = [{"correctness": value} for values in (first, last) for value in (values * 25)[:25]]
+    assert guardrail.collapse(steps, GuardrailConfig(), "correctness") == reason

@@ -47,10 +47,10 @@ def checkpoint_engine(study, **settings):
     """An engine for evaluation, the model in torch, and the folder of a trained checkpoint."""
     study.edit(train={"learning_rate": 0.003}, eval={"engine": {"kind": "vllm", "python": VLLM, **settings}})
     arm = study.run("train").store.arm("e0")
-    source, adapter = fetch(arm.config.model), build_adapter(arm.config.adapter, None)
-    model = adapter.build(load_causal_lm(source))
+    source, adapter = fetch(arm.config.model), build_adapter(arm.config.adapter, None, {})
+    model = adapter.build(load_causal_lm(source, arm.config.train))
     adapter.load(model, arm.run(42).weights(4))
-    setting = Setting(arm.config, source, adapter, lambda: model, 64, study.results / "logs/vllm/test.log")
+    setting = Setting.of_policy(arm.config, source, 64, adapter, lambda: model, study.results / "logs/vllm/test.log")
     return closing(VllmEngine(arm.config.eval_engine, setting)), model, arm.run(42).weights(4)
 
 
@@ -157,3 +157,20 @@ def test_two_processes_share_one_vllm_which_ends_with_a_killed_job(study):
         family = psutil.Process(controller.pid).children(recursive=True)
     assert not psutil.wait_procs(family, timeout=20)[1]
     assert run.history(3)[-1]["logprob_gap"] < ROUNDING
+
+
+@slow
+def test_a_full_adapter_trains_and_is_evaluated_on_whole_weights(study):
+    study.edit(adapter={"kind": "full"}, engine={"kind": "vllm", "python": VLLM}).run()
+    assert study.sql("SELECT status, engine, eval_engine FROM runs") == [("finished", "vllm", "vllm")]
+    assert study.sql("SELECT max(logprob_gap) FROM steps")[0][0] < ROUNDING
+    assert starts(study) == 2
+
+
+@slow
+def test_a_frozen_model_answers_through_vllm(study):
+    rows = [{"type": "math", "question": prompt, "answer": "7"} for prompt in tiny.PROMPTS]
+    frozen = {"max_tokens": 8, "engine": {"kind": "vllm", "python": VLLM}}
+    rollouts = study.task("promptops", rows, frozen=frozen).run("train").records()[0]["rollouts"]
+    assert any(row["response"] for row in rollouts)
+    assert starts(study) == 1

@@ -98,7 +98,7 @@ def test_a_killed_run_carries_on_and_a_second_controller_is_refused(project, twi
         os.killpg(controller.pid, signal.SIGSTOP)
         assert "another snakemake is running" in project.snakemake(ok=False)
         assert re.search(r"e0 +42 +running +\d+/40 +[\d.]+ +0:\d\d:\d\d", cli("status", project.config)[1])
-        assert re.search(r"e0 +42 +6 ", cli("evaluate", project.config)[1])
+        assert re.search(r"e0 +42 +validation +6 ", cli("evaluate", project.config)[1])
     assert "interrupted" in cli("status", project.config)[1]
     early = {path: path.stat().st_mtime_ns for path in project.results.glob("store/s[ac][mo][pr]*/*.json")}
 
@@ -115,7 +115,7 @@ def test_a_killed_run_carries_on_and_a_second_controller_is_refused(project, twi
     project.run("sample", "score")
     assert len(early) >= 4
     assert early == {path: path.stat().st_mtime_ns for path in early}
-    assert len(list(project.results.glob("store/samples/*.json"))) == 8
+    assert len(list(project.results.glob("store/samples/*.json"))) == 8 + 2
 
 
 @pytest.mark.parametrize(

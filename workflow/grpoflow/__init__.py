@@ -1,8 +1,19 @@
 """Find out whether a change to GRPO training really helps, and what it cost to find out."""
 
 from pathlib import Path
+from typing import Any
 
 __version__ = "0.1.0"
 
 #: The rules, profiles and default study. In a checkout these are links to the top-level folders.
 BUNDLE = Path(__file__).parent / "bundle"
+
+
+def load(path: str | Path, trust_remote_code: bool = False) -> tuple[Any, Any]:
+    """The model and tokenizer of any result, such as `results/e1/final`, ready to generate.
+
+    A user's own adapter, or a model that comes with code, needs `trust_remote_code`.
+    """
+    from grpoflow.adapters import saved
+
+    return saved.load(Path(path), trust_remote_code)

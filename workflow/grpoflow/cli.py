@@ -73,7 +73,7 @@ def data(config: Config, arm: ArmName = None) -> None:
 @app.command()
 def score(
     config: Config,
-    file: Annotated[Path, typer.Argument(help="Rows with prompt, completion and, optionally, truncated.")],
+    file: Annotated[Path, typer.Argument(help="Rows with the task's columns, completion and, optionally, truncated.")],
     arm: ArmName = None,
 ) -> None:
     """Print each row's reward and channels as a JSON line. Rows with the same prompt are one group."""

@@ -31,6 +31,7 @@ rule score:
     threads: flow.threads
     resources:
         mem_mb=flow.memory("score"),
+        gpu=flow.gpus("score"),
     params:
         job=flow.job("score"),
     shell:

@@ -13,10 +13,25 @@ rule fetch:
         "{params.job:q} {log:q} {wildcards.key}"
 
 
+rule download:
+    """Copy a data set from the Hub, for the same reason."""
+    output:
+        record=flow.results / "store/hub/{key}.json",
+    log:
+        flow.results / "logs/download/{key}.log",
+    localrule: True
+    conda:
+        flow.conda
+    params:
+        job=flow.job("download"),
+    shell:
+        "{params.job:q} {log:q} {wildcards.key}"
+
+
 rule prepare:
     """Split the prompts, and write them as Arrow."""
     input:
-        model=flow.tokenizer_pin,
+        unpack(flow.prepare_inputs),
     output:
         splits=flow.results / "store/data/{key}/splits.json",
     log:

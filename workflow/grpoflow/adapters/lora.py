@@ -4,31 +4,40 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file
+from transformers.pytorch_utils import Conv1D
 
-from grpoflow.config.settings import LoraAdapterConfig
+from grpoflow.adapters.base import BaseAdapter, product_norm, read_weights
+from grpoflow.config.adapters import LoraAdapterConfig
+from grpoflow.errors import UserError, suggest
 
 _NAME = "default"
 _WEIGHTS = "adapter_model.safetensors"
 
 
-class Lora:
-    """Low-rank updates to every linear layer but the output head."""
+def lora_layers(model: Any) -> dict[str, Any]:
+    """The adapted layers, by name."""
+    return {name: layer for name, layer in model.get_base_model().named_modules() if hasattr(layer, "lora_A")}
+
+
+class Lora(BaseAdapter):
+    """Low-rank updates to linear layers."""
 
     mergeable = True
 
     def __init__(self, config: LoraAdapterConfig, revision: str | None) -> None:
-        self._config = config
+        self.config = config
         self._revision = revision
 
     def build(self, base: Any) -> Any:
         """Wrap `base`. A is drawn from torch's generator and B is zero."""
+        _check_targets(base, self.config.target_modules or [])
         config = LoraConfig(
-            r=self._config.rank,
-            lora_alpha=self._config.alpha,
-            lora_dropout=self._config.dropout,
-            target_modules="all-linear",
+            r=self.config.rank,
+            lora_alpha=self.config.alpha,
+            lora_dropout=self.config.dropout,
+            target_modules=self.config.target_modules or "all-linear",
             task_type="CAUSAL_LM",
         )
         model = get_peft_model(base, config, revision=self._revision)
@@ -44,18 +53,39 @@ class Lora:
 
     def load(self, model: Any, folder: Path) -> None:
         """Read saved weights into the adapter."""
-        set_peft_model_state_dict(model, load_file(folder / _WEIGHTS), _NAME)
+        wanted = get_peft_model_state_dict(model, adapter_name=_NAME, save_embedding_layers=False)
+        set_peft_model_state_dict(model, read_weights(folder / _WEIGHTS, wanted), _NAME)
+
+    @torch.no_grad()
+    def update_norms(self, model: Any) -> dict[str, float]:
+        """The norm of each (alpha / rank) BA."""
+        return {
+            name: layer.scaling[_NAME] * product_norm(layer.lora_B[_NAME].weight, layer.lora_A[_NAME].weight)
+            for name, layer in lora_layers(model).items()
+        }
 
     @torch.no_grad()
     def save_merged(self, model: Any, folder: Path) -> None:
         """Merges into a copy: PEFT's own merge and unmerge would leave rounding errors in the base weights."""
         base = model.get_base_model()
         weights = {name.replace(".base_layer", ""): w for name, w in base.state_dict().items() if ".lora_" not in name}
-        for name, layer in base.named_modules():
-            if hasattr(layer, "lora_A"):
-                weights[f"{name}.weight"] = (layer.weight + layer.get_delta_weight(_NAME)).to("cpu", layer.weight.dtype)
+        for name, layer in lora_layers(model).items():
+            weights[f"{name}.weight"] = (layer.weight + layer.get_delta_weight(_NAME)).to("cpu", layer.weight.dtype)
         base.save_pretrained(folder, state_dict=weights)
 
     def is_identity(self, folder: Path) -> bool:
         """Whether every B is still zero."""
         return not any(weight.any() for name, weight in load_file(folder / _WEIGHTS).items() if "lora_B" in name)
+
+
+def _check_targets(base: Any, targets: list[str]) -> None:
+    """PEFT ignores an unknown name as long as one other matches."""
+    linear = [
+        name
+        for name, module in base.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not base.get_output_embeddings()
+    ]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in linear):
+            hint = suggest(target, {name.rpartition(".")[2] for name in linear})
+            raise UserError(f"adapter.target_modules: the model's blocks have no linear layer {target!r}; {hint}")

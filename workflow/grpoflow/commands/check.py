@@ -6,29 +6,35 @@ from grpoflow.core.secrets import take_secret
 from grpoflow.core.store import Store
 from grpoflow.judge.estimate import ASSUMPTIONS, study_calls, total_usd
 from grpoflow.pipeline.preflight import preflight
+from grpoflow.pipeline.prepare import sized
 from grpoflow.report.cost import dollars
 
 
 def check(store: Store) -> None:
     """Say what a study would do. Nothing is written, and no judge is called."""
-    study = store.study
     preflight(store)
+    store, counts = sized(store, sparing=True)
+    study = store.study
     print(f"{study.source} is valid: {len(study.runs)} runs, with results in {study.results}.\n")
     print_table(
-        ("arm", "seeds", "model", "steps", "evaluated at", "reward"),
+        ("arm", "seeds", "model", "prompts (train/validation/test)", "steps", "evaluated at", "reward"),
         (
             (
                 name,
                 ", ".join(map(str, study.seeds)),
                 arm.model,
+                "/".join(map(str, counts[name].values())) if name in counts else "on the Hub",
                 arm.train.steps,
                 ", ".join(map(str, arm.eval_steps(arm.train.steps))),
-                " + ".join(f"{weight:g} {channel}" for channel, weight in arm.reward.weights.items() if weight),
+                " + ".join(f"{weight:g} {channel}" for channel, weight in arm.weights.items() if weight),
             )
             for name, arm in study.arms.items()
         ),
     )
-    planned = study_calls(study)
+    planned = study_calls(study, counts)
+    if not planned:
+        print("No judge is used, so the study costs $0.00 in calls.")
+        return
     print_table(
         ("arm", "stage", "judge", "calls", "estimate"),
         (

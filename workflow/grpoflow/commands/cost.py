@@ -6,6 +6,7 @@ import duckdb
 
 from grpoflow.commands.terminal import print_table
 from grpoflow.core.store import Store
+from grpoflow.pipeline.prepare import sized
 from grpoflow.report.cost import dollars, load_ledger, remaining_usd, spending
 
 
@@ -13,7 +14,10 @@ def show_cost(store: Store, as_json: bool) -> None:
     """Read the ledger into a database in memory, so that neither jobs nor `study.duckdb` matter."""
     with duckdb.connect() as db:
         load_ledger(db, store)
-        cost, remaining = spending(db), remaining_usd(db, store)
+        cost, remaining = (
+            spending(db),
+            remaining_usd(db, *sized(store, sparing=True)) if store.study.api_judges else 0.0,
+        )
     spent, budget = cost["total_usd"], store.study.budget_usd
     projected = None if spent is None or remaining is None else spent + remaining
     if as_json:

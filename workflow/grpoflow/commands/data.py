@@ -4,7 +4,7 @@ import json
 import sys
 
 from grpoflow.core.store import Store
-from grpoflow.data.prepare import arm_splits
+from grpoflow.pipeline.prepare import arm_splits
 
 
 def show_data(store: Store, arm: str) -> None:
@@ -12,6 +12,7 @@ def show_data(store: Store, arm: str) -> None:
     splits = arm_splits(store, arm)
     for split, examples in splits.examples.items():
         for example in examples:
-            print(json.dumps({"id": example.id, "split": split, "prompt": example.prompt}))
+            more = {name: json.loads(text) for name in ("messages", "reference") if (text := getattr(example, name))}
+            print(json.dumps({"id": example.id, "split": split, "prompt": example.prompt, **more}))
     for line in splits.dropped:
         print(line, file=sys.stderr)

@@ -9,7 +9,7 @@ from grpoflow.errors import UserError
 from grpoflow.evaluate.sample import sample
 from grpoflow.evaluate.score import score
 
-_SHOWN = ("quality", "gate_pass", "deviation", "vendi", "words")
+_SHOWN = ("accuracy", "reward", "format", "quality", "gate_pass", "deviation", "vendi", "words")
 
 
 def evaluate(store: Store) -> None:
@@ -23,8 +23,10 @@ def evaluate(store: Store) -> None:
     for arm, seed, files in work:
         sample(arm, seed, files)
         score(arm, seed, files)
-        for step, samples in files.items():
-            groups = read_record(arm.scores(samples)[""])["groups"]
-            means = [mean_of([group["metrics"][name] for group in groups]) for name in _SHOWN]
-            rows.append([arm.name, seed, step, *(None if mean is None else f"{mean:.3f}" for mean in means)])
-    print_table(("arm", "seed", "step", *_SHOWN), rows)
+        for (split, step), samples in files.items():
+            groups = [group["metrics"] for group in read_record(arm.scores(samples)[""])["groups"]]
+            means = {name: mean_of([group[name] for group in groups]) for name in _SHOWN if name in groups[0]}
+            shown = {name: None if mean is None else f"{mean:.3f}" for name, mean in means.items()}
+            rows.append({"arm": arm.name, "seed": seed, "split": split, "step": step, **shown})
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    print_table(header, ([row.get(name) for name in header] for row in rows))

@@ -1,39 +1,58 @@
 """`grpoflow score`."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
-from grpoflow.core.records import Completion, Group, optional
+from grpoflow.core.records import Completion, Example, Group, optional
 from grpoflow.core.store import Store
-from grpoflow.data.splits import example_of
+from grpoflow.data.entries import read
 from grpoflow.data.tables import read_rows
 from grpoflow.errors import UserError
-from grpoflow.judge import Caller, build_judge
-from grpoflow.rewards.advantages import gdpo
+from grpoflow.judge import Caller
+from grpoflow.models.fetch import locate
+from grpoflow.rewards.advantages import advantages
 from grpoflow.rewards.rows import reward_rows
-from grpoflow.tasks import build_task
+from grpoflow.scoring import judge_of, open_task
+from grpoflow.tasks import reader_of
 
 
 def score_file(store: Store, name: str, file: Path) -> None:
     """Score a file as training would score one batch, and print the rows in the file's order."""
-    arm = store.study.arms[name]
-    groups: dict[str, Group] = {}
-    places = []
-    for row in read_rows(file, ["prompt", "completion"], ["truncated"], arm.task.columns):
-        example = example_of(row.text("prompt"))
+    arm, caller = store.study.arms[name], Caller("score")
+    groups: dict[Example, Group] = {}
+    places, tokenize = [], _tokenizer(store, name)
+    for row in read_rows(file, [*arm.task.PROMPT, *arm.task.COLUMNS, "completion"], arm.task.columns, strict=False):
+        example, _ = read(row, reader_of(arm.task))
         if not example.prompt:
             raise UserError(f"{row.place}: the prompt is empty")
-        group = groups.setdefault(example.id, Group(example, []))
-        places.append((example.id, len(group.completions)))
-        group.completions.append(Completion(row.text("completion"), row.flag("truncated")))
+        key, text = Example(example.id, "", reference=example.reference), row.verbatim("completion")
+        group = groups.setdefault(key, Group(example, []))
+        places.append((key, len(group.completions)))
+        group.completions.append(Completion(text, row.flag("truncated"), tokenize(text)))
 
-    task = build_task(store, arm, build_judge(store, arm.judge, Caller("score")))
-    scores = task.score(list(groups.values()), None)
-    advantages = iter(gdpo([score.channels for score in scores], arm.reward.weights, arm.reward.least_std))
+    with open_task(store, arm, judge_of(store, arm, caller), caller) as task:
+        scores = task.score(list(groups.values()), None)
+    remaining = iter(advantages(scores, arm))
     rows = {
-        (key, index): {"id": key, **row, "advantage": optional(next(advantages))}
+        (key, index): {"id": key.id, **row, "advantage": optional(next(remaining))}
         for key, score in zip(groups, scores, strict=True)
-        for index, row in enumerate(reward_rows(score, arm.reward.weights))
+        for index, row in enumerate(reward_rows(score, arm.weights))
     }
-    for place in places:
-        print(json.dumps(rows[place]))
+    for cells in map(rows.__getitem__, places):
+        print(
+            json.dumps(
+                cells | {"correct": bool(cells["correct"])} if {"correct", "correctness"} <= cells.keys() else cells
+            )
+        )
+
+
+def _tokenizer(store: Store, name: str) -> Callable[[str], tuple[int, ...]]:
+    """The model is fetched only for a task that reads token ids."""
+    arm = store.study.arms[name]
+    if not arm.task.READS_TOKENS:
+        return lambda _: ()
+    from grpoflow.models.renderer import Renderer
+
+    tokenizer = Renderer(locate(store, arm.model), arm.task, arm.train.trust_remote_code).tokenizer
+    return lambda text: tuple(tokenizer.encode(text, add_special_tokens=False))

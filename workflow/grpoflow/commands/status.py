@@ -23,15 +23,18 @@ def show_status(store: Store) -> None:
     spent = {(part["arm"], part["seed"]): part["total_usd"] for part in cost["by_run"]}
     rows, notes = [], []
     for name, seed in store.study.runs:
-        state, goal = state_of(store, name, seed), store.study.arms[name].train.steps
+        state, train = state_of(store, name, seed), store.study.arms[name].train
+        goal = state.run.steps if state.run else f"{train.epochs:g} epochs" if train.epochs else train.steps
         reward = left = evaluated = None
         if state.run and state.steps:
             steps = range(max(1, state.steps - _RECENT_STEPS + 1), state.steps + 1)
             recent = [read_record(state.run.step_file(step))["figures"] for step in steps]
             reward = mean_of([figures["reward"] for figures in recent])
             if not state.run.outcome.exists():
-                left = timedelta(seconds=round(fmean(step["seconds"] for step in recent) * (goal - state.steps)))
-            evaluated = ", ".join(map(str, store.arm(name).evaluated(seed)))
+                left = timedelta(
+                    seconds=round(fmean(step["seconds"] for step in recent) * (state.run.steps - state.steps))
+                )
+            evaluated = ", ".join(str(step) for split, step in store.arm(name).evaluated(seed) if split == "validation")
         shown = None if reward is None else f"{reward:.2f}"
         paid = dollars(spent.get((name, seed), 0.0))
         status = "not started" if state.status == "missing" else state.status

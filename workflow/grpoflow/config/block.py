@@ -3,17 +3,24 @@
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
 
 from grpoflow.errors import suggest
 
 ENVIRONMENT_NAME = r"^[A-Za-z_][A-Za-z0-9_]*$"
+#: How a study names a function or class of the user's own.
+CODE_NAME = r"^.+\.py:[A-Za-z_]\w*$"
 
 
 def invalid(key: str, reason: str) -> PydanticCustomError:
     """An error about `key`, a dotted path below the block that raises it."""
     return PydanticCustomError("setting", "{reason}", {"key": key, "reason": reason})
+
+
+def default_kind(kind: str) -> BeforeValidator:
+    """Lets a block with several kinds leave this one out."""
+    return BeforeValidator(lambda block: {"kind": kind, **block} if isinstance(block, dict) else block)
 
 
 def check_address(key: str, address: str) -> None:

@@ -2,17 +2,20 @@
 
 import os
 import re
-from importlib.util import find_spec
+import symtable
+from importlib.util import decode_source, find_spec
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from grpoflow.config.adapters import CustomAdapterConfig
 from grpoflow.config.document import Document, KeyPath, missing_file
-from grpoflow.config.hashing import digest, file_digest, folder_files
+from grpoflow.config.hashing import digest, file_digest, folder_digest, folder_files
 from grpoflow.config.judges import ApiJudgeConfig, JudgeConfig, JudgeWeights
 from grpoflow.config.rubric import Rubric
 from grpoflow.config.settings import Arm
 from grpoflow.config.study import SHIPPED
+from grpoflow.config.tasks import CustomTaskConfig
 from grpoflow.errors import UserError, suggest
 
 SHIPPED_RUBRIC = Path(__file__).parents[1] / "judge" / "story_rubric.j2"
@@ -29,25 +32,62 @@ class Inputs:
         self._document = document
         self.rubrics: dict[str, str] = {}
         self.weights: dict[str, JudgeWeights] = {}
+        self.code: dict[str, str] = {}
         self.data_digests: dict[str, str] = {}
         self.model_listings: dict[str, str] = {}
 
     def add(self, name: str, arm: Arm) -> None:
         """Take in everything that one arm names."""
-        for key, path in (("data", arm.task.data), ("test_data", arm.task.test_data)):
-            if path and path not in self.data_digests:
-                self.data_digests[path] = file_digest(self._file(name, ("task", key), path))
+        for key in ("data", "test_data"):
+            for path in getattr(arm.task, key):
+                if isinstance(path, str) and path not in self.data_digests:
+                    self.data_digests[path] = self._data(name, ("task", key), path)
+        if isinstance(arm.task, CustomTaskConfig):
+            for function in arm.task.reward:
+                self._code(name, ("task", "reward"), function)
+        if isinstance(arm.adapter, CustomAdapterConfig):
+            self._code(name, ("adapter", "kind"), arm.adapter.kind)
         self._model(name, ("model",), arm.model)
-        self._model(name, ("embedder",), arm.embedder)
-        self._judge(name, ("judge",), arm.judge)
-        if arm.eval.embedder:
+        self._model(name, ("task", "frozen", "model"), arm.frozen_model)
+        if arm.uses_embedder:
+            self._model(name, ("embedder",), arm.embedder)
             self._model(name, ("eval", "embedder"), arm.eval.embedder)
-        if arm.eval.judge:
-            self._judge(name, ("eval", "judge"), arm.eval.judge)
-        for extra, wanted in arm.logging.model_dump().items():
+        if arm.uses_judge:
+            self._judge(name, ("judge",), arm.judge)
+            self._judge(name, ("eval", "judge"), arm.eval.judge or arm.judge)
+        extras = {
+            ("logging", "wandb"): ("wandb", arm.logging.wandb),
+            ("logging", "tensorboard"): ("tensorboard", arm.logging.tensorboard),
+            ("train", "load_in_4bit"): ("bitsandbytes", arm.train.load_in_4bit),
+            ("train", "optimizer"): ("bitsandbytes", arm.train.optimizer == "adamw_8bit"),
+        }
+        for place, (extra, wanted) in extras.items():
             if wanted and not find_spec(extra):
                 reason = f"needs the {extra} extra: in grpoflow's folder, run pip install '.[{extra}]'"
-                raise self._document.arm_error(name, ("logging", extra), reason)
+                raise self._document.arm_error(name, place, reason)
+
+    def _data(self, arm: str, key: KeyPath, name: str) -> str:
+        path = Path(name)
+        if path.is_dir():
+            if not any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
+                raise self._document.arm_error(
+                    arm, key, f"{name} is a folder that `datasets` did not save; list its files"
+                )
+            return folder_digest(path)
+        if not path.suffix and not path.exists() and _HUB_NAME.fullmatch(name):
+            raise self._document.arm_error(arm, key, f"{name}: no such file; a Hub data set is {{hub: {name}}}")
+        return file_digest(self._file(arm, key, name))
+
+    def _code(self, arm: str, key: KeyPath, target: str) -> None:
+        """Read the file of `file.py:name`, and see that it has that name, without running it."""
+        file, _, name = target.rpartition(":")
+        try:
+            source = self.code.setdefault(file, decode_source(self._file(arm, key, file).read_bytes()))
+            names = symtable.symtable(source, file, "exec").get_identifiers()
+        except (SyntaxError, ValueError) as error:
+            raise UserError(f"{file}:{getattr(error, 'lineno', None) or 1}: {getattr(error, 'msg', error)}") from None
+        if name not in names and "import *" not in source:
+            raise self._document.arm_error(arm, key, f"{file} has no {name!r}; {suggest(name, names)}")
 
     def _file(self, arm: str, key: KeyPath, name: str) -> Path:
         path = Path(name)
@@ -55,10 +95,10 @@ class Inputs:
             raise self._document.arm_error(arm, key, f"{name}: {missing_file(path)}")
         return path
 
-    def _model(self, arm: str, key: KeyPath, name: str) -> None:
-        folder = Path(name)
-        if name in self.model_listings:
+    def _model(self, arm: str, key: KeyPath, name: str | None) -> None:
+        if name is None or name in self.model_listings:
             return
+        folder = Path(name)
         if (folder / "config.json").is_file() or (folder / "modules.json").is_file():
             stats = {file: path.stat() for file, path in folder_files(folder).items()}
             listing = {file: (stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()}

@@ -1,10 +1,10 @@
 """Settings of the two judges, and the format of the embedded judge's weights."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, model_validator
 
-from grpoflow.config.block import ENVIRONMENT_NAME, Block, check_address, invalid
+from grpoflow.config.block import ENVIRONMENT_NAME, Block, check_address, default_kind, invalid
 
 _OWN_REQUEST_FIELDS = {"model", "messages", "stream", "n", "temperature", "response_format"}
 
@@ -91,13 +91,7 @@ class ApiJudgeConfig(Block):
         return self.price_in, cached, self.price_out
 
 
-def _default_kind(block: Any) -> Any:
-    return {"kind": "embedded", **block} if isinstance(block, dict) else block
-
-
-JudgeConfig = Annotated[
-    EmbeddedJudgeConfig | ApiJudgeConfig, Field(discriminator="kind"), BeforeValidator(_default_kind)
-]
+JudgeConfig = Annotated[EmbeddedJudgeConfig | ApiJudgeConfig, Field(discriminator="kind"), default_kind("embedded")]
 
 
 class Term(Block):

@@ -10,17 +10,28 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from grpoflow.config.adapters import CustomAdapterConfig
 from grpoflow.config.engines import EngineConfig
 from grpoflow.config.hashing import digest
-from grpoflow.config.judges import ApiJudgeConfig
+from grpoflow.config.judges import ApiJudgeConfig, EmbeddedJudgeConfig
 from grpoflow.config.rubric import SYSTEM
 from grpoflow.config.settings import Arm
 from grpoflow.config.study import Study
+from grpoflow.config.tasks import CustomTaskConfig, PromptopsTaskConfig
+from grpoflow.config.training import LOADING
 
 VERSIONS = {"prepare": 1, "train": 1, "sample": 1, "score": 1, "database": 1, "report": 1}
 
-_ROW_SETTINGS = {"columns", "max_rows", "validation_share", "test_share", "max_prompt_tokens"}
-_PROMPT_SETTINGS = {"system", "template", "thinking"}
+_ROW_SETTINGS = {
+    "columns",
+    "max_rows",
+    "validation_share",
+    "test_share",
+    "max_prompt_tokens",
+    "mbpp_splits",
+    "verifiers",
+}
+_PROMPT_SETTINGS = {"kind", "system", "template", "thinking"}
 _ENGINE_SETTINGS, _SYNC_SETTINGS = {"kind", "batch_size", "args"}, {"sync", "sync_every"}
 _VERDICT_SETTINGS = {"model", "structured", "temperature", "max_tokens", "max_tokens_field", "extra"}
 
@@ -32,54 +43,83 @@ def stage_key(stage: str, *parts: object) -> str:
 
 def prepare_key(study: Study, arm: Arm) -> str:
     """The key of an arm's splits. The model is in it because its tokenizer says which prompts fit."""
-    files = [study.data_digests.get(path or "") for path in (arm.task.data, arm.task.test_data)]
+    files = [
+        [study.data_digests[source] if isinstance(source, str) else _changed(source) for source in sources]
+        for sources in (arm.task.data, arm.task.test_data)
+    ]
     settings = _changed(arm.task, include=_ROW_SETTINGS | _PROMPT_SETTINGS)
     return stage_key("prepare", files, settings, study.model_listings[arm.model], arm.train.max_tokens)
 
 
 @dataclass(frozen=True)
 class Keys:
-    """The keys of one arm's later stages, given what stands for its rows and for each model."""
+    """The keys of one arm's later stages, given what stands for its rows, each model and other arms' keys."""
 
     study: Study
     arm: Arm
     rows: str
     model_id: Callable[[str], str]
+    keys_of: Callable[[str], "Keys"]
 
     def checkpoints(self, seed: int) -> str:
-        """The key of a run's checkpoints. It leaves out `steps`, so that a run can be extended."""
-        arm = self.arm
-        blocks = [_changed(block) for block in (arm.adapter, arm.reward, arm.guardrail)]
-        train = _changed(arm.train, exclude={"steps"})
+        """The key of a run's checkpoints. A constant schedule leaves out its length, so that it can be extended."""
+        arm, own = self.arm, self.arm.task.channels
+        reward = {name: value for name, value in _changed(arm.reward).items() if own.get(name) != value}
+        train = _changed(arm.train, exclude={"steps", "epochs"} if arm.train.schedule == "constant" else None)
+        starts = {"init_from": self._start(arm.init_from, seed), "teacher": self._start(arm.teacher, seed)}
+        train |= {name: value for name, value in {**starts, "trl": arm.trl}.items() if value}
+        blocks = [self.adapter, reward, _changed(arm.guardrail)]
         return stage_key("train", seed, self._policy(arm.engine, _SYNC_SETTINGS), self._scoring(arm), blocks, train)
 
     def run(self, seed: int) -> str:
         """The key of a whole run."""
-        return digest(self.checkpoints(seed), self.arm.train.steps)
+        train = self.arm.train
+        return digest(self.checkpoints(seed), f"{train.epochs} epochs" if train.epochs else train.steps)
 
-    def samples(self, checkpoint: object) -> str:
-        """The key of the evaluation samples of `checkpoint`, which is None for the untrained model."""
+    def samples(self, checkpoint: object, split: str) -> str:
+        """The key of the samples of `checkpoint`, which is None for the untrained model, on a held-out split."""
         arm = self.arm
-        sizes = (arm.eval.prompts, arm.eval.samples, arm.eval_temperature, arm.train.max_tokens)
-        return stage_key("sample", checkpoint, self._policy(arm.eval_engine, set()), sizes)
+        sizes = (arm.eval.most_prompts(split), arm.eval.samples, arm.eval_temperature, arm.train.max_tokens)
+        adapter = None if checkpoint is None else self.adapter
+        return stage_key("sample", checkpoint, adapter, split, self._policy(arm.eval_engine, set()), sizes)
 
     def scores(self, samples: str, opinion: Arm) -> str:
         """The key of one opinion of some samples."""
-        measures = (opinion.eval.stories_per_set, opinion.reward.coverage_lambda)
+        reward = opinion.reward
+        measures = (opinion.eval.stories_per_set, reward.coverage_lambda, sorted(opinion.weights), reward.same_idea)
         return stage_key("score", samples, self._scoring(opinion), measures)
 
+    @property
+    def adapter(self) -> dict[str, Any]:
+        """What stands for the adapter's settings."""
+        config = self.arm.adapter
+        return _changed(config) | ({"kind": self._code(config.kind)} if isinstance(config, CustomAdapterConfig) else {})
+
+    def _start(self, name: str | None, seed: int) -> str | None:
+        return name and (self.keys_of(name).run(seed) if name in self.study.arms else self.study.data_digests[name])
+
+    def _code(self, target: str) -> str:
+        file, _, name = target.rpartition(":")
+        return digest(self.study.code[file], name)
+
     def _policy(self, engine: EngineConfig, more: set[str]) -> list[object]:
-        prompt = _changed(self.arm.task, include=_PROMPT_SETTINGS)
+        prompt = _changed(self.arm.task, include=_PROMPT_SETTINGS) | _changed(self.arm.train, include=LOADING)
         return [self.model_id(self.arm.model), self.rows, prompt, _changed(engine, _ENGINE_SETTINGS | more)]
 
     def _scoring(self, arm: Arm) -> list[object]:
-        if isinstance(arm.judge, ApiJudgeConfig):
+        judge: object = None
+        if arm.uses_judge and isinstance(arm.judge, ApiJudgeConfig):
             settings = _changed(arm.judge, include=_VERDICT_SETTINGS)
-            judge: object = [arm.judge.source, settings, SYSTEM, self.study.rubric_of(arm.judge)]
-        else:
+            judge = [arm.judge.source, settings, SYSTEM, self.study.rubric_of(arm.judge)]
+        elif arm.uses_judge and isinstance(arm.judge, EmbeddedJudgeConfig):
             judge = _changed(self.study.weights_of(arm.judge), exclude={"credit", "embedder", "language_model"})
-        gates = _changed(arm.task, exclude={"data", "test_data"} | _ROW_SETTINGS)
-        return [gates, judge, [self.model_id(name) for name in self.study.scoring_models(arm)]]
+        task = _changed(arm.task, exclude={"data", "test_data"} | _ROW_SETTINGS)
+        if isinstance(arm.task, CustomTaskConfig):
+            task["reward"] = {self._code(function): weight for function, weight in arm.task.reward.items()}
+        if isinstance(arm.task, PromptopsTaskConfig):
+            frozen = arm.task.frozen
+            task["frozen"] = [frozen.max_tokens, frozen.temperature, _changed(frozen.engine, _ENGINE_SETTINGS)]
+        return [task, judge, [self.model_id(name) for name in self.study.scoring_models(arm)]]
 
 
 def _changed(block: BaseModel, include: set[str] | None = None, exclude: set[str] | None = None) -> dict[str, Any]:

@@ -2,161 +2,29 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
+from grpoflow.config.adapters import AnyAdapterConfig, LoraAdapterConfig
 from grpoflow.config.block import Block, invalid
 from grpoflow.config.engines import VLLM_RANKS, EngineConfig
 from grpoflow.config.judges import ApiJudgeConfig, EmbeddedJudgeConfig, JudgeConfig
-
-StoryChannel = Literal["quality", "deviation", "coverage"]
-
-
-class StoryTaskConfig(Block):
-    """The prompts, and what counts as a story."""
-
-    kind: Literal["story"] = "story"
-    """Short stories, scored by gates, a judge and diversity."""
-    data: str = Field(min_length=1)
-    """A JSONL, CSV or Parquet file with a `prompt` column."""
-    test_data: str | None = Field(None, min_length=1)
-    """A file that is the test split. Unset: the test split is taken from `data`."""
-    columns: dict[Literal["prompt", "split"], str] = {}
-    """The file's own names for columns, as in `{prompt: premise}`."""
-    max_rows: int | None = Field(None, ge=3)
-    """Use a fixed sample of this many prompts. Held-out splits that the files publish stay whole."""
-    validation_share: float = Field(0.1, gt=0, le=0.45)
-    """The share of prompts held out for evaluating checkpoints."""
-    test_share: float = Field(0.1, gt=0, le=0.45)
-    """The share of prompts held out as the test split."""
-    system: str | None = "You write very short stories."
-    """The system message. `null` sends none."""
-    template: str = "Write a story in three sentences about this: {prompt}"
-    """The user message. `{prompt}` stands for the row's prompt."""
-    thinking: bool = False
-    """Let a model whose chat template has a thinking mode, such as Qwen3, think first."""
-    max_prompt_tokens: int = Field(1024, ge=1)
-    """Longer prompts are dropped and named, as are those that leave no room in the model's context."""
-    min_words: int = Field(25, ge=1)
-    """A story with fewer words fails the `too_short` gate."""
-    min_sentences: int = Field(2, ge=0)
-    """A story with fewer sentences fails the `too_short` gate."""
-
-    @model_validator(mode="after")
-    def _template_has_prompt(self) -> Self:
-        if "{prompt}" not in self.template:
-            raise invalid("template", "must contain {prompt}")
-        return self
-
-    def instruction(self, prompt: str) -> str:
-        """The user message for a row's prompt."""
-        return self.template.replace("{prompt}", prompt)
-
-
-class LoraAdapterConfig(Block):
-    """The part of the model that is trained."""
-
-    kind: Literal["lora"] = "lora"
-    """A PEFT LoRA on every linear layer but the output head."""
-    rank: int = Field(16, ge=1, le=1024)
-    """The rank of each update."""
-    alpha: int = Field(32, ge=1)
-    """Updates are scaled by `alpha / rank`."""
-    dropout: float = Field(0.0, ge=0, lt=1)
-    """Dropout on the adapter's input, in the update alone."""
-
-    @property
-    def vllm_rank(self) -> int | None:
-        """The least of vLLM's ranks that holds this adapter, or None if vLLM cannot serve it."""
-        return next((rank for rank in VLLM_RANKS if rank >= self.rank), None)
-
-
-class TrainConfig(Block):
-    """The size and pace of training. The optimiser is AdamW at a constant rate, with the DAPO loss."""
-
-    steps: int = Field(20, ge=1, le=999_999)
-    """Optimiser steps. Raising it extends a finished run."""
-    prompts_per_step: int = Field(2, ge=1)
-    """Prompts in each step."""
-    group_size: int = Field(8, ge=2)
-    """Completions of each prompt."""
-    max_tokens: int = Field(72, ge=1)
-    """A completion that has not ended by this length is truncated, in evaluation too."""
-    temperature: float = Field(0.9, gt=0, le=2)
-    """The sampling temperature."""
-    learning_rate: float = Field(3e-4, gt=0)
-    """The learning rate."""
-    beta: float = Field(0.0, ge=0)
-    """The weight of the KL penalty towards the untrained model."""
-    micro_batch_size: int | None = Field(None, ge=1)
-    """Completions in each backward pass. Unset: the largest number up to 8 that divides a step's."""
-    gradient_checkpointing: bool = False
-    """Recompute activations, to save memory."""
-    save_every: int = Field(5, ge=1)
-    """Steps between checkpoints. The last step is always saved."""
-    keep: int | None = Field(None, ge=1)
-    """Keep old checkpoints only at multiples of this step. Unset: keep the weights of all."""
-
-    @model_validator(mode="after")
-    def _sizes_divide(self) -> Self:
-        if self.micro_batch_size and self.completions % self.micro_batch_size:
-            raise invalid("micro_batch_size", f"must divide a step's {self.completions} completions")
-        if self.keep and self.keep % self.save_every:
-            raise invalid("keep", f"must be a multiple of save_every ({self.save_every})")
-        return self
-
-    @property
-    def completions(self) -> int:
-        """Completions in each step."""
-        return self.prompts_per_step * self.group_size
-
-    @property
-    def kept_every(self) -> int:
-        """Steps between the checkpoints whose weights stay."""
-        return self.keep or self.save_every
-
-
-class StoryRewardConfig(Block):
-    """The weight of each channel. Every arm measures all three, whatever their weights."""
-
-    quality: float = Field(1.0, ge=0)
-    """The weight of the judge's score."""
-    deviation: float = Field(0.0, ge=0)
-    """The weight of a story's mean distance from the others of its group."""
-    coverage: float = Field(0.0, ge=0)
-    """The weight of a story's contribution to its group's log-determinant."""
-    tau: float = Field(5.0, ge=0, le=10)
-    """A story of lower quality cannot gain by being different."""
-    coverage_lambda: float = Field(0.01, ge=1e-6)
-    """The λ added to the similarity matrix's diagonal in `coverage`."""
-    shuffle: bool = False
-    """A control: deal the diversity values out at random among the passing completions."""
-    min_std: dict[StoryChannel, Annotated[float, Field(ge=0)]] = {}
-    """Per channel, the least standard deviation to divide by, so that tiny differences stay tiny."""
-
-    @model_validator(mode="after")
-    def _rewards_something(self) -> Self:
-        if not any(self.weights.values()):
-            raise invalid("quality", "every channel's weight is 0, so nothing would be learned")
-        return self
-
-    @property
-    def weights(self) -> dict[str, float]:
-        """Each channel's weight."""
-        return {"quality": self.quality, "deviation": self.deviation, "coverage": self.coverage}
-
-    @property
-    def least_std(self) -> dict[str, float]:
-        """Each channel's `min_std`."""
-        return dict.fromkeys(self.weights, 0.0) | {str(name): std for name, std in self.min_std.items()}
+from grpoflow.config.tasks import AnyTaskConfig, PromptopsTaskConfig
+from grpoflow.config.training import OPEN_CHANNELS, RewardConfig, TrainConfig
+from grpoflow.errors import suggest
 
 
 class EvalConfig(Block):
-    """Evaluation of step 0, every `every` steps and the last step, on validation prompts."""
+    """Evaluation of step 0, every `every` steps and the last step on validation prompts, and of the result on test."""
 
     every: int | None = Field(None, ge=1)
     """A multiple of `train.save_every` and `train.keep`. Unset: the first such multiple from 10."""
     prompts: int = Field(16, ge=1)
     """Validation prompts to use, at most."""
+    test_prompts: int | None = Field(None, ge=1)
+    """Test prompts to use, at most. Unset: all."""
+    select: Literal["last", "best"] = "last"
+    """The checkpoint that a run is compared by: its last, or its best by the main metric on validation. `best`
+    samples every evaluated checkpoint on the test prompts."""
     samples: int = Field(4, ge=1)
     """Completions of each prompt."""
     temperature: float | None = Field(None, gt=0, le=2)
@@ -175,6 +43,10 @@ class EvalConfig(Block):
         if self.set_size and self.set_size > self.samples:
             raise invalid("set_size", f"must be at most samples ({self.samples})")
         return self
+
+    def most_prompts(self, split: str) -> int | None:
+        """The cap on a held-out split's prompts."""
+        return self.test_prompts if split == "test" else self.prompts
 
     @property
     def stories_per_set(self) -> int:
@@ -197,6 +69,8 @@ class GuardrailConfig(Block):
     """Stop when deviation has risen by more than this and quality has fallen by more than `quality_drop`."""
     quality_drop: float = Field(1.0, ge=0)
     """See `deviation_rise`."""
+    reward_drop: float = Field(0.5, ge=0)
+    """In tasks other than `story`, stop when the main reward has lost this share of its size, beyond noise."""
 
 
 class LoggingConfig(Block):
@@ -214,7 +88,8 @@ class ResourcesConfig(Block):
     threads: int | None = Field(None, ge=1)
     """Threads per job. Unset: the machine's cores, up to 8."""
     memory_gb: float | None = Field(None, gt=0)
-    """Memory per job. Unset: 4 GB plus four times the size of the model's files, for each process."""
+    """Memory per job. Unset: for each process, 4 GB plus 4 times the size of the model's files, as much again for
+    a teacher or a frozen model, or 16 times for a `full` adapter."""
     processes: int = Field(1, ge=1)
     """Training processes for each run, with a GPU each, on one node."""
     shard: bool = False
@@ -226,11 +101,17 @@ class Arm(Block):
 
     model: str = Field(min_length=1)
     """The model to train: a folder, a Hub name, or `name@revision`."""
-    task: StoryTaskConfig
-    adapter: LoraAdapterConfig = LoraAdapterConfig()
+    task: AnyTaskConfig
+    adapter: AnyAdapterConfig = LoraAdapterConfig()
+    init_from: str | None = Field(None, min_length=1)
+    """Start from a saved adapter's folder, or from the result of the arm of this name with the same seed."""
+    teacher: str | None = Field(None, min_length=1)
+    """The KL reference in place of the starting policy, named like `init_from`."""
     engine: EngineConfig = EngineConfig()
     train: TrainConfig = TrainConfig()
-    reward: StoryRewardConfig = StoryRewardConfig()
+    trl: dict[str, JsonValue] = {}
+    """More fields of TRL's `GRPOConfig`. Those that grpoflow sets or replaces are refused."""
+    reward: RewardConfig = RewardConfig()
     judge: JudgeConfig = EmbeddedJudgeConfig()
     embedder: str = Field("sentence-transformers/all-MiniLM-L6-v2", min_length=1)
     """The sentence-transformers model that measures diversity, named like `model`."""
@@ -242,7 +123,7 @@ class Arm(Block):
     @model_validator(mode="after")
     def _evaluates_saved_steps(self) -> Self:
         every, kept = self.eval.every, self.train.kept_every
-        if every and every < self.train.steps and every % kept:
+        if every and (self.train.epochs or every < self.train.steps) and every % kept:
             setting = "train.keep" if self.train.keep else "train.save_every"
             raise invalid("eval.every", f"must be a multiple of {setting} ({kept}), not {every}")
         return self
@@ -258,10 +139,82 @@ class Arm(Block):
             raise invalid("engine.sync", f"{self.engine.sync} needs whole weights, which resources.shard splits up")
         if second and second.sync != "auto":
             raise invalid("eval.engine.sync", "does nothing, since evaluation loads saved checkpoints")
-        as_lora = [self.eval_engine, *([] if self.engine.merges else [self.engine])]
-        if self.adapter.vllm_rank is None and any(engine.kind in ("vllm", "server") for engine in as_lora):
-            raise invalid("adapter.rank", f"vLLM serves ranks up to {VLLM_RANKS[-1]}; use engine kind torch")
+        for name, wanted in (("resources.shard", resources.shard), ("train.load_in_4bit", train.load_in_4bit)):
+            if wanted and self.adapter.kind == "full":
+                raise invalid(name, "acts on frozen weights, and a full adapter leaves none")
+        if resources.shard and train.load_in_4bit:
+            raise invalid("resources.shard", "cannot split 4-bit weights")
+        if self.teacher and not train.beta:
+            raise invalid("teacher", "does nothing while train.beta is 0")
         return self
+
+    @model_validator(mode="after")
+    def _engines_can_serve(self) -> Self:
+        for key, engine in (("engine", self.engine), ("eval.engine", self.eval_engine)):
+            if engine.kind not in ("vllm", "server"):
+                continue
+            if obstacle := self.vllm_obstacle(merged=engine.merges and key == "engine"):
+                raise invalid(f"{key}.kind", f"{obstacle}; use kind: torch")
+            if self.adapter.vllm_form == "whole" and (engine.url or engine.sync.startswith("lora")):
+                raise invalid(f"{key}.sync", "a full adapter needs restart or in_place, on a vLLM that grpoflow starts")
+        return self
+
+    @model_validator(mode="after")
+    def _rewards_make_sense(self) -> Self:
+        reward, own = self.reward, self.task.channels
+        for name in reward.given:
+            if self.task.kind == "custom" and name in own:
+                raise invalid(f"reward.{name}", "one of your functions has this name; weight it in task.reward")
+            if name not in (*own, *OPEN_CHANNELS):
+                raise invalid(f"reward.{name}", f"the {self.task.kind} task has no such channel")
+        weights = self.weights
+        if not any(weights.values()):
+            raise invalid("reward", "every channel's weight is 0, so nothing would be learned")
+        for name in reward.min_std:
+            if name not in weights:
+                raise invalid(f"reward.min_std.{name}", f"no such channel; {suggest(name, weights)}")
+            if self.train.aggregation != "normalize_then_sum":
+                raise invalid("reward.min_std", "does nothing unless train.aggregation is normalize_then_sum")
+        if reward.darling and self.train.scale_rewards != "none":
+            raise invalid("reward.darling", "needs train: {aggregation: sum_then_normalize, scale_rewards: none}")
+        if reward.shuffle and not (reward.deviation or reward.coverage):
+            raise invalid("reward.shuffle", "does nothing without a weight on deviation or coverage")
+        return self
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weight of every channel that is measured."""
+        return self.task.channels | self.reward.given
+
+    @property
+    def uses_judge(self) -> bool:
+        """Whether completions are shown to a judge."""
+        return self.task.kind == "story" or bool({"quality", "darling"} & self.reward.given.keys())
+
+    @property
+    def uses_embedder(self) -> bool:
+        """Whether diversity is measured."""
+        return self.task.kind == "story" or bool({"deviation", "coverage", "darling"} & self.reward.given.keys())
+
+    @property
+    def frozen_model(self) -> str | None:
+        """The model that the task itself samples from, if it has one."""
+        return self.task.frozen.model or self.model if isinstance(self.task, PromptopsTaskConfig) else None
+
+    @property
+    def frozen_engine(self) -> EngineConfig | None:
+        """What samples `frozen_model`."""
+        return self.task.frozen.engine if isinstance(self.task, PromptopsTaskConfig) else None
+
+    def vllm_obstacle(self, merged: bool = False) -> str | None:
+        """Why stock vLLM cannot sample this policy, if it cannot."""
+        if not self.adapter.vllm_form:
+            return "vLLM cannot serve this adapter"
+        if self.train.load_in_4bit:
+            return "vLLM would not sample from the 4-bit base"
+        if isinstance(self.adapter, LoraAdapterConfig) and not (merged or self.adapter.vllm_rank):
+            return f"vLLM serves ranks up to {VLLM_RANKS[-1]}"
+        return None
 
     @property
     def eval_engine(self) -> EngineConfig:
@@ -272,19 +225,29 @@ class Arm(Block):
         """The GPUs that a stage's job can use."""
         if stage == "train":
             return self.resources.processes + self.engine.own_gpus
-        return (self.eval_engine.own_gpus or 1) if stage == "sample" and not self.eval_engine.url else 0
+        engine = {"sample": self.eval_engine, "score": self.frozen_engine}.get(stage)
+        return (engine.own_gpus or 1) if engine and not engine.url else 0
 
     def secrets(self, stage: str) -> set[str]:
         """The environment variables with keys that a stage's job needs."""
-        judges = self.api_judges
-        engine = {"train": self.engine, "sample": self.eval_engine}.get(stage)
-        names = [judge.api_key_env for judge in judges if stage in ("train", "score")]
-        return {name for name in (*names, engine.api_key_env if engine else None) if name}
+        scorers = [*self.api_judges, self.frozen_engine] if stage in ("train", "score") else []
+        users = [*scorers, {"train": self.engine, "sample": self.eval_engine}.get(stage)]
+        return {user.api_key_env for user in users if user and user.api_key_env}
+
+    def for_prompts(self, count: int) -> "Arm":
+        """This arm with `train.epochs` turned into steps, for so many training prompts."""
+        return self.model_copy(update={"train": self.train.for_prompts(count)})
 
     def eval_steps(self, last: int) -> list[int]:
         """The steps to evaluate in a run whose result is the checkpoint of step `last`."""
         kept = self.train.kept_every
         return [*range(0, last, self.eval.every or kept * -(-10 // kept)), last]
+
+    def evaluations(self, last: int) -> list[tuple[str, int]]:
+        """Each split and step to sample in such a run."""
+        steps = self.eval_steps(last)
+        tested = [step for step in steps if step in (0, last) or self.eval.select == "best"]
+        return [*(("validation", step) for step in steps), *(("test", step) for step in tested)]
 
     @property
     def eval_temperature(self) -> float:
@@ -294,13 +257,14 @@ class Arm(Block):
     @property
     def api_judges(self) -> list[ApiJudgeConfig]:
         """The API judges of training and of evaluation."""
-        return [judge for judge in (self.judge, self.eval.judge) if isinstance(judge, ApiJudgeConfig)]
+        judges = (self.judge, self.eval.judge) if self.uses_judge else ()
+        return [judge for judge in judges if isinstance(judge, ApiJudgeConfig)]
 
     @property
     def opinions(self) -> dict[str, "Arm"]:
         """The ways in which evaluation samples are scored, by the prefix of their metrics' names."""
         judge, embedder = self.eval.judge or self.judge, self.eval.embedder or self.embedder
-        if (judge, embedder) == (self.judge, self.embedder):
+        if not ((self.uses_judge and judge != self.judge) or (self.uses_embedder and embedder != self.embedder)):
             return {"": self}
         return {"": self.model_copy(update={"judge": judge, "embedder": embedder}), "train_": self}
 
@@ -335,6 +299,9 @@ class StudyFile(Arm):
     """Each arm is trained once with each seed."""
     arms: dict[str, dict[str, Any] | None] = Field(min_length=1)
     """Each arm's name, and the settings that it changes."""
+    sweep: dict[str, Any] = {}
+    """Lists of values by setting, as in `{train.learning_rate: [1e-4, 3e-4]}`. Each arm becomes one arm for each
+    combination. An arm can have a `sweep` of its own."""
     contrasts: list[Contrast] = []
     """The comparisons to make. Unset: each arm against the first."""
     comparison: ComparisonConfig = ComparisonConfig()

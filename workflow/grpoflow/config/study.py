@@ -1,11 +1,14 @@
 """A study with its overlays applied and its small files read: all that a job needs to know."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from grpoflow.config.judges import ApiJudgeConfig, EmbeddedJudgeConfig, JudgeConfig, JudgeWeights
-from grpoflow.config.settings import Arm, Contrast
+from grpoflow.config.settings import Arm, ComparisonConfig, Contrast
+from grpoflow.config.sweeps import Swept
 from grpoflow.errors import UserError, suggest
 
 #: The name under which `Study.rubrics` and `Study.weights` hold the file that the package ships.
@@ -21,13 +24,20 @@ class Study(BaseModel):
     results: Path
     seeds: list[int]
     arms: dict[str, Arm]
+    sweeps: dict[str, Swept]
     contrasts: list[Contrast]
+    comparison: ComparisonConfig
     budget_usd: float | None
     rubrics: dict[str, str]
     weights: dict[str, JudgeWeights]
+    #: The source of the user's Python files.
+    code: dict[str, str]
+    #: A hash of each file or folder of data, and of each saved adapter.
     data_digests: dict[str, str]
     #: For each model, its Hub name or a hash of its folder's listing. A change calls for a new pin.
     model_listings: dict[str, str]
+    #: What `--config` changed.
+    overrides: dict[str, Any]
 
     @property
     def runs(self) -> list[tuple[str, int]]:
@@ -72,7 +82,17 @@ class Study(BaseModel):
 
     def scoring_models(self, arm: Arm) -> list[str]:
         """The pretrained models that score completions for `arm`, or for one of its `opinions`."""
-        return [arm.embedder, *self.judge_models(arm.judge)]
+        judges = self.judge_models(arm.judge) if arm.uses_judge else []
+        return list(filter(None, [arm.embedder if arm.uses_embedder else None, *judges, arm.frozen_model]))
+
+    def parents(self, arm: str) -> list[str]:
+        """The arms whose results an arm starts from or is taught by."""
+        return [name for name in (self.arms[arm].init_from, self.arms[arm].teacher) if name and name in self.arms]
+
+    def for_prompts(self, counts: Mapping[str, int]) -> "Study":
+        """This study with `epochs` turned into `steps`, given some arms' numbers of training prompts."""
+        sized = {name: self.arms[name].for_prompts(count) for name, count in counts.items()}
+        return self.model_copy(update={"arms": self.arms | sized})
 
     def models(self, arm: str) -> list[str]:
         """Every pretrained model that an arm uses, in training or evaluation."""

@@ -1,5 +1,7 @@
 """What this machine lets a process use."""
 
+import resource
+import sys
 from pathlib import Path
 
 import joblib
@@ -17,3 +19,8 @@ def memory_mb() -> int:
     """Usable memory, within a container's limit."""
     limits = [path.read_text().strip() for path in _CGROUP_LIMITS if path.is_file()]
     return min([psutil.virtual_memory().total, *(int(text) for text in limits if text.isdigit())]) // 10**6
+
+
+def peak_memory_gb() -> float:
+    """The most main memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

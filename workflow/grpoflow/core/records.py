@@ -16,12 +16,16 @@ class Diverged(Exception):
     """The policy's numbers are no longer finite."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Example:
     """One prompt. Its id is a hash of its normalised text."""
 
     id: str
     prompt: str
+    #: The row's chat as JSON, or nothing if its prompt is plain text.
+    messages: str = ""
+    #: As JSON, what the task checks a completion against, if anything.
+    reference: str = ""
 
 
 @dataclass(frozen=True)
@@ -30,12 +34,17 @@ class Completion:
 
     text: str
     truncated: bool
+    token_ids: tuple[int, ...] = ()
+
+    @property
+    def reply(self) -> str:
+        """The text after any thinking, indentation and all. Thinking that never ends leaves none."""
+        return self.text.partition("</think>")[2] if self.text.lstrip().startswith("<think>") else self.text
 
     @property
     def answer(self) -> str:
-        """The text after any thinking. Thinking that never ends leaves no answer."""
-        text = self.text.strip()
-        return text.partition("</think>")[2].strip() if text.startswith("<think>") else text
+        """The reply without surrounding space."""
+        return self.reply.strip()
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,10 @@ class GroupScore:
     metrics: dict[str, float | None]
     #: Every reason for which the task can fail a completion.
     reasons: tuple[str, ...] = ()
+    #: The channels in which NaN means only that the channel does not apply to the row.
+    partial: frozenset[str] = frozenset()
+    #: What a frozen model made of each completion, in a task that has one.
+    responses: list[str] | None = None
 
 
 @dataclass(frozen=True)

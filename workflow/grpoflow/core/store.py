@@ -2,16 +2,21 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 from grpoflow.config.hashing import digest
 from grpoflow.config.keys import Keys, prepare_key
 from grpoflow.config.settings import Arm
 from grpoflow.config.study import Study
+from grpoflow.config.tasks import HubData
 from grpoflow.core.files import read_record, staged
 from grpoflow.core.run import Run
 from grpoflow.errors import UserError
+
+#: Files of samples, by split and step.
+SampleFiles = dict[tuple[str, int], Path]
 
 
 class Store:
@@ -30,6 +35,17 @@ class Store:
     def pin(self, model: str) -> Path:
         """The record of which revision or content a model's name stands for in this study."""
         return self.root / "models" / f"{digest(self.study.model_listings[model])}.json"
+
+    def download(self, source: HubData) -> Path:
+        """The record of a Hub data set's copy, which lies beside it in a folder of the same name."""
+        return self.root / "hub" / f"{digest(source.model_dump(exclude_defaults=True))}.json"
+
+    def downloads(self, arm: str) -> dict[Path, HubData]:
+        """The Hub data sets that an arm reads."""
+        task = self.study.arms[arm].task
+        return {
+            self.download(source): source for source in (*task.data, *task.test_data) if not isinstance(source, str)
+        }
 
     def splits(self, arm: str) -> Path:
         """The record of an arm's prepared data. The Arrow files lie beside it."""
@@ -58,7 +74,12 @@ class Store:
 
     def is_ready(self, arm: str) -> bool:
         """Whether an arm's models are pinned and its data prepared, so that its keys are known."""
-        return self.splits(arm).exists() and all(self.pin(name).exists() for name in self.study.models(arm))
+        needed = (self.splits(arm), *map(self.pin, self.study.models(arm)))
+        return all(path.exists() for path in needed) and all(map(self.is_ready, self.study.parents(arm)))
+
+    def start(self, name: str, seed: int) -> Path:
+        """The folder of the saved policy that an `init_from` or `teacher` names."""
+        return self.published(name, seed) / "final" if name in self.study.arms else Path(name)
 
     def arm(self, name: str) -> "ArmStore":
         """One arm's results, once it `is_ready`."""
@@ -72,46 +93,59 @@ class ArmStore:
     store: Store
     name: str
 
-    @property
+    @cached_property
+    def prepared(self) -> dict[str, Any]:
+        """The record of the arm's data."""
+        return read_record(self.store.splits(self.name))
+
+    @cached_property
     def config(self) -> Arm:
-        """The arm's settings."""
-        return self.store.study.arms[self.name]
+        """The arm's settings, with its length in steps."""
+        return self.store.study.arms[self.name].for_prompts(self.prepared["counts"]["train"])
 
     @cached_property
     def keys(self) -> Keys:
         """The arm's stage keys."""
-        rows = read_record(self.store.splits(self.name))["rows"]
-        return Keys(self.store.study, self.config, rows, lambda name: read_record(self.store.pin(name))["id"])
+        store = self.store
+        model_id = cache(lambda name: read_record(store.pin(name))["id"])
+        return Keys(store.study, self.config, self.prepared["rows"], model_id, lambda name: store.arm(name).keys)
 
     def run(self, seed: int) -> Run:
         """The run with this seed."""
         return Run(self.store.root / "runs" / self.keys.checkpoints(seed), self.config.train.steps)
 
-    def samples(self, seed: int) -> dict[int, Path]:
-        """Where the samples of each step to evaluate go. A run that has not ended gives those saved so far."""
+    def samples(self, seed: int) -> SampleFiles:
+        """Where a run's samples go. One that has not ended gives the checkpoints so far, on validation alone."""
         run = self.run(seed)
-        last = read_record(run.outcome)["final_step"] if run.outcome.exists() else run.steps
+        ended = run.outcome.exists()
+        last = read_record(run.outcome)["final_step"] if ended else run.steps
         return {
-            step: self._samples((run.weights_digest(step), seed, step)) if step else self.untrained_samples()
-            for step in self.config.eval_steps(last)
-            if run.checkpoint(step).exists()
+            (split, step): self._samples(
+                split, None if self.is_untrained(step) else (run.weights_digest(step), seed, step)
+            )
+            for split, step in self.config.evaluations(last)
+            if run.checkpoint(step).exists() and (ended or split == "validation")
         }
 
-    def evaluated(self, seed: int) -> dict[int, Path]:
+    def is_untrained(self, step: int) -> bool:
+        """Whether the policy at `step` is the base model, which is sampled once for every arm and seed."""
+        return not step and not self.config.init_from
+
+    def evaluated(self, seed: int) -> SampleFiles:
         """Those of `samples` that have all their scores."""
         found = self.samples(seed).items()
-        return {step: path for step, path in found if all(scores.exists() for scores in self.scores(path).values())}
+        return {what: path for what, path in found if all(scores.exists() for scores in self.scores(path).values())}
 
     def is_evaluated(self, seed: int) -> bool:
         """Whether a run has ended and has all its scores."""
         return self.run(seed).outcome.exists() and self.evaluated(seed) == self.samples(seed)
 
-    def untrained_samples(self) -> Path:
-        """Where the samples of step 0 go, for every seed of every arm that starts from the same model."""
-        return self._samples(None)
+    def untrained_samples(self, split: str) -> Path:
+        """Where the base model's samples go."""
+        return self._samples(split, None)
 
-    def _samples(self, checkpoint: object) -> Path:
-        return self.store.root / "samples" / f"{self.keys.samples(checkpoint)}.json"
+    def _samples(self, split: str, checkpoint: object) -> Path:
+        return self.store.root / "samples" / f"{self.keys.samples(checkpoint, split)}.json"
 
     def scores(self, samples: Path) -> dict[str, Path]:
         """Where each of the arm's opinions of some samples goes."""

@@ -1,32 +1,20 @@
 """Train, validation and test splits that share no prompt."""
 
 import itertools
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from grpoflow.config.hashing import derive_seed, digest
-from grpoflow.config.settings import Arm, StoryTaskConfig
+from grpoflow.config.hashing import derive_seed
+from grpoflow.config.tasks import TaskConfig
 from grpoflow.core.records import Example
-from grpoflow.data.tables import read_rows
-from grpoflow.errors import UserError, suggest
-
-if TYPE_CHECKING:
-    from grpoflow.models.renderer import Renderer
+from grpoflow.data.entries import Entry
+from grpoflow.errors import UserError
 
 SPLITS = ("train", "validation", "test")
-_SPLIT_NAMES = {**{name: name for name in SPLITS}, **dict.fromkeys(("val", "valid", "dev"), "validation")}
+_RANKS = (*SPLITS, "test_data")
 
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """A prompt, where it stands, and the split that its file gives it."""
-
-    example: Example
-    place: str
-    split: str
+#: For each example, why it cannot be used, or None.
+Screen = Callable[[Sequence[Example]], Sequence[str | None]]
 
 
 @dataclass
@@ -41,28 +29,17 @@ class Splits:
         self.dropped.append(f"{entry.place}: dropped {entry.example.prompt[:60]!r}: {reason}")
 
 
-def example_of(prompt: str) -> Example:
-    """A prompt with its id, which ignores case, spacing and Unicode form."""
-    return Example(digest(" ".join(unicodedata.normalize("NFKC", prompt).casefold().split()))[:16], prompt)
-
-
-def read_entries(task: StoryTaskConfig) -> Iterator[Entry]:
-    """Every row of a task's files, unfiltered."""
-    for row in read_rows(Path(task.data), ["prompt"], ["split"], task.columns):
-        name = row.text("split").lower() or "train"
-        if name not in _SPLIT_NAMES:
-            raise UserError(f"{row.place}: unknown split {name!r}; {suggest(name, SPLITS)}")
-        yield Entry(example_of(row.text("prompt")), row.place, _SPLIT_NAMES[name])
-    if task.test_data:
-        for row in read_rows(Path(task.test_data), ["prompt"], names=task.columns):
-            yield Entry(example_of(row.text("prompt")), row.place, "test")
-
-
-def read_splits(arm: Arm, renderer: "Renderer") -> Splits:
-    """Read an arm's data. A published split wins; the others are taken from train by each prompt's hash."""
-    task, splits = arm.task, Splits()
-    for entry in _fitting(_distinct(read_entries(task), splits), arm, renderer, splits):
-        splits.examples[entry.split].append(entry.example)
+def split_entries(task: TaskConfig, entries: Iterable[Entry], screens: Sequence[Screen]) -> Splits:
+    """A published split wins; the others are taken from train by each prompt's hash."""
+    splits = Splits()
+    kept = _distinct(entries, splits)
+    for screen in screens:
+        kept = _screened(kept, screen, splits)
+    for entry in kept:
+        if entry.split == "test" and task.test_data:
+            splits.drop(entry, "task.test_data replaces the test split that it is in")
+        else:
+            splits.examples[entry.split.removesuffix("_data")].append(entry.example)
 
     usable = sum(map(len, splits.examples.values()))
     train = splits.examples["train"]
@@ -80,34 +57,31 @@ def read_splits(arm: Arm, renderer: "Renderer") -> Splits:
     if not train:
         first = f" (first, {splits.dropped[0]})" if splits.dropped else ""
         raise UserError(
-            f"{task.data}: no prompt is left to train on after the held-out splits: {usable} are usable "
+            f"{task.data_name}: no prompt is left to train on after the held-out splits: {usable} are usable "
             f"and {len(splits.dropped)} were dropped{first}"
         )
     splits.examples["train"] = train
     return splits
 
 
-def _distinct(entries: Iterator[Entry], splits: Splits) -> Iterator[Entry]:
+def _distinct(entries: Iterable[Entry], splits: Splits) -> Iterator[Entry]:
     """One entry per prompt. A held-out copy wins over a training one, and else the first."""
     kept: dict[str, Entry] = {}
     for entry in entries:
         if not entry.example.prompt:
             splits.drop(entry, "the prompt is empty")
         elif (earlier := kept.setdefault(entry.example.id, entry)) is not entry:
-            held_out = SPLITS.index(entry.split) > SPLITS.index(earlier.split)
+            held_out = _RANKS.index(entry.split) > _RANKS.index(earlier.split)
             winner, loser = (entry, earlier) if held_out else (earlier, entry)
             kept[entry.example.id] = winner
             splits.drop(loser, f"the same prompt as {winner.place}")
     return iter(kept.values())
 
 
-def _fitting(entries: Iterator[Entry], arm: Arm, renderer: "Renderer", splits: Splits) -> Iterator[Entry]:
-    limit, cause = arm.task.max_prompt_tokens, "task.max_prompt_tokens"
-    if renderer.context and renderer.context - arm.train.max_tokens < limit:
-        limit, cause = renderer.context - arm.train.max_tokens, "the model's context less train.max_tokens"
+def _screened(entries: Iterator[Entry], screen: Screen, splits: Splits) -> Iterator[Entry]:
     while batch := list(itertools.islice(entries, 1024)):
-        for entry, ids in zip(batch, renderer.render([entry.example.prompt for entry in batch]), strict=True):
-            if len(ids) > limit:
-                splits.drop(entry, f"too long: {len(ids)} tokens, and {cause} is {limit}")
+        for entry, flaw in zip(batch, screen([entry.example for entry in batch]), strict=True):
+            if flaw:
+                splits.drop(entry, flaw)
             else:
                 yield entry

@@ -9,8 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from grpoflow.config.adapters import AdapterConfig
 from grpoflow.config.engines import EngineConfig
 from grpoflow.config.settings import Arm
+from grpoflow.config.training import TrainConfig
 from grpoflow.core.interfaces import Adapter, Engine
 from grpoflow.errors import UserError
 
@@ -32,20 +34,35 @@ class Choice:
 class Setting:
     """What an engine samples from."""
 
-    arm: Arm
     source: "Pretrained"
-    adapter: Adapter
+    loading: TrainConfig
     #: Gives the model with its adapter. Evaluation loads it only for an engine that asks.
     model: Callable[[], Any]
-    context: int | None
+    #: The most tokens of a prompt and its completion.
+    longest: int
     log_file: Path
+    #: None for a frozen model.
+    adapter: Adapter | None = None
+    adapter_config: AdapterConfig | None = None
     #: In training, a folder on the results' file system through which new weights are handed over.
     scratch: Path | None = None
+    shares_gpu: bool = False
 
-    @property
-    def training(self) -> bool:
-        """Whether the weights are a trainer's, and not saved checkpoints."""
-        return self.scratch is not None
+    @classmethod
+    def of_policy(
+        cls,
+        arm: Arm,
+        source: "Pretrained",
+        context: int | None,
+        adapter: Adapter,
+        model: Callable[[], Any],
+        log_file: Path,
+        scratch: Path | None = None,
+    ) -> "Setting":
+        """An arm's policy: the trainer's if there is a `scratch`, and else its checkpoints."""
+        longest = arm.task.max_prompt_tokens + arm.train.max_tokens
+        longest = min(longest, context or longest)
+        return cls(source, arm.train, model, longest, log_file, adapter, arm.adapter, scratch, scratch is not None)
 
 
 def find_vllm(config: EngineConfig) -> Path | None:
@@ -67,16 +84,16 @@ def require_vllm(config: EngineConfig) -> Path:
     )
 
 
-def choose(config: EngineConfig, arm: Arm, has_gpu: bool) -> Choice:
-    """Settle `auto`."""
+def choose(config: EngineConfig, obstacle: str | None, has_gpu: bool) -> Choice:
+    """Settle `auto`. `obstacle` is why vLLM could not sample the policy."""
     if config.kind != "auto":
         return Choice(config.kind, "the study asks for it")
+    if obstacle:
+        return Choice("torch", obstacle)
     if not has_gpu:
         return Choice("torch", "there is no GPU")
     if not find_vllm(config):
         return Choice("torch", "vLLM is not installed")
-    if arm.adapter.vllm_rank is None:
-        return Choice("torch", "vLLM cannot serve this adapter")
     return Choice("vllm", "there is a GPU, and vLLM can serve the adapter")
 
 

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 from torch import Tensor
 from torch.nn import functional as F
 
+from grpoflow.models.positions import positions_of, prompt_lengths
+
 
 class Decoder(Protocol):
     """Holds the attention cache of a batch whose prompts are padded on the left."""
@@ -19,11 +21,6 @@ class Decoder(Protocol):
         """Read one more token of each row, and return the logits of the next."""
 
 
-def positions_of(mask_BT: Tensor) -> Tensor:
-    """Each token's position, not counting padding."""
-    return (mask_BT.cumsum(dim=1) - 1).clamp(min=0)
-
-
 class GeneralDecoder:
     """Calls the model as it is, adapter and all."""
 
@@ -33,10 +30,11 @@ class GeneralDecoder:
 
     def start(self, ids_BT: Tensor, mask_BT: Tensor, new_tokens: int) -> Tensor:
         self._mask, self._cache = mask_BT, None
+        self._lengths = mask_BT.sum(dim=1, keepdim=True)
         return self._forward(ids_BT)
 
     def select(self, rows: Tensor) -> None:
-        self._mask = self._mask[rows]
+        self._mask, self._lengths = self._mask[rows], self._lengths[rows]
         self._cache.reorder_cache(rows)
 
     def step(self, ids_B: Tensor) -> Tensor:
@@ -44,14 +42,15 @@ class GeneralDecoder:
         return self._forward(ids_B[:, None])
 
     def _forward(self, ids_BT: Tensor) -> Tensor:
-        output = self._model(
-            input_ids=ids_BT,
-            attention_mask=self._mask,
-            position_ids=positions_of(self._mask)[:, -ids_BT.shape[1] :],
-            past_key_values=self._cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
+        with prompt_lengths(self._lengths):
+            output = self._model(
+                input_ids=ids_BT,
+                attention_mask=self._mask,
+                position_ids=positions_of(self._mask)[:, -ids_BT.shape[1] :],
+                past_key_values=self._cache,
+                use_cache=True,
+                logits_to_keep=1,
+            )
         self._cache = output.past_key_values
         logits: Tensor = output.logits[:, -1]
         return logits

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from grpoflow.engines.decoders import positions_of
 from grpoflow.models.loading import is_plain_decoder
+from grpoflow.models.positions import positions_of
 
 
 def can_fuse(model: Any) -> bool:
     """Whether `FusedDecoder` gives this model's logits."""
     on_cpu = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
-    whole = all(type(parameter) is torch.nn.Parameter for parameter in model.parameters())  # not sharded
+    whole = all(type(parameter) is torch.nn.Parameter for parameter in model.parameters())  # not sharded or quantised
     return bool(on_cpu and whole and is_plain_decoder(model) and model.config.hidden_act == "silu")
 
 

@@ -1,11 +1,11 @@
 """Samples a group of completions for each prompt, in training and in evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from grpoflow.config.hashing import derive_seed
 from grpoflow.core.interfaces import Engine
-from grpoflow.core.records import Example, Group, Policy, Request, Sample, Sampling
+from grpoflow.core.records import Completion, Example, Group, Policy, Request, Sample, Sampling
 from grpoflow.models.renderer import Renderer
 
 
@@ -28,18 +28,30 @@ class GroupSampler:
     max_tokens: int
     temperature: float
 
-    def draw(self, examples: Sequence[Example], policy: Policy, *occasion: object) -> list[Drawn]:
+    def draw(
+        self,
+        examples: Sequence[Example],
+        policy: Policy,
+        *occasion: object,
+        finished: Callable[[Example, Completion], None] | None = None,
+    ) -> list[Drawn]:
         """Each sample's seed comes from `occasion`, its prompt's id and its index, which pairs the arms."""
-        prompts = self.renderer.render([example.prompt for example in examples])
+        prompts = self.renderer.render(examples)
         requests = [
             Request(ids, derive_seed(*occasion, example.id, index))
             for example, ids in zip(examples, prompts, strict=True)
             for index in range(self.size)
         ]
         sampling = Sampling(self.max_tokens, self.temperature, self.renderer.stop_ids)
-        samples = sorted(self.engine.generate(requests, policy, sampling), key=lambda sample: sample.index)
-        chunks = [samples[start : start + self.size] for start in range(0, len(requests), self.size)]
+        done: dict[int, tuple[Sample, Completion]] = {}
+        for sample in self.engine.generate(requests, policy, sampling):
+            done[sample.index] = sample, self.renderer.completion(sample)
+            if finished:
+                finished(examples[sample.index // self.size], done[sample.index][1])
+        chunks = [
+            [done[row] for row in range(start, start + self.size)] for start in range(0, len(requests), self.size)
+        ]
         return [
-            Drawn(Group(example, [self.renderer.completion(sample) for sample in chunk]), ids, chunk)
+            Drawn(Group(example, [completion for _, completion in chunk]), ids, [sample for sample, _ in chunk])
             for example, ids, chunk in zip(examples, prompts, chunks, strict=True)
         ]

@@ -20,17 +20,17 @@ log = logging.getLogger(__name__)
 class TorchEngine:
     """Reads each distinct prompt once, and drops rows from the batch as they finish."""
 
-    def __init__(self, model: Any, adapter: Adapter, batch_size: int) -> None:
+    def __init__(self, model: Any, adapter: Adapter | None, batch_size: int) -> None:
         self._model = model
         self._adapter = adapter
         self._batch_size = batch_size
         self._loaded: Path | None = None
-        self.fused = adapter.mergeable and can_fuse(model)
+        self.fused = (adapter is None or adapter.mergeable) and can_fuse(model)
         log.info("sampling on %s, by the %s path", model.device, "fused" if self.fused else "general")
 
     def generate(self, requests: Sequence[Request], policy: Policy, sampling: Sampling) -> Iterator[Sample]:
         """Yield each completion as it finishes."""
-        if policy.weights and policy.weights != self._loaded:
+        if self._adapter and policy.weights and policy.weights != self._loaded:
             self._adapter.load(self._model, policy.weights)
             self._loaded = policy.weights
         was_training = self._model.training

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 from grpoflow.config.engines import EngineConfig
 from grpoflow.core.files import remove, staged
+from grpoflow.core.interfaces import Servable
 from grpoflow.core.records import Policy, Request, Sample, Sampling
 from grpoflow.core.secrets import take_secret
 from grpoflow.engines.choice import Setting
@@ -26,8 +28,10 @@ class VllmEngine:
 
     def __init__(self, config: EngineConfig, setting: Setting) -> None:
         self._config, self._setting = config, setting
-        self._merges = config.merges and setting.training
-        self._restarts = config.restarts and setting.training
+        training, form = setting.scratch is not None, setting.adapter_config and setting.adapter_config.vllm_form
+        self._adapter = cast("Servable | None", setting.adapter)
+        self._merges = form == "whole" or (config.merges and training)
+        self._restarts = config.restarts and training
         self._server = None if config.url else VllmServer(config, setting)
         key = take_secret(config.api_key_env) if config.api_key_env else None
         if config.api_key_env and not key:
@@ -81,36 +85,37 @@ class VllmEngine:
         serving, every = self._serving, self._config.sync_every
         if serving and (serving == policy or (self._restarts and serving.version // every == policy.version // every)):
             return serving.version
-        weights = policy.weights or self._export()
+        base = self._setting.source.folder
+        weights = policy.weights or (self._export(self._adapter) if self._adapter else base)
         if self._server and (serving is None or self._restarts):
-            self._server.start(weights if self._merges else self._setting.source.folder, not self._merges)
+            self._server.start(weights if self._merges else base, not self._merges)
             self._lora = None
         elif self._server and self._merges:
             self._server.reload(weights)
         elif serving is None:
             self._base = self._check_users_server(prompt_ids)
-        if not self._merges:
-            self._swap(weights, prompt_ids)
+        if self._adapter and not self._merges:
+            self._swap(self._adapter, weights, prompt_ids)
         self._serving = policy
         return policy.version
 
-    def _export(self) -> Path:
+    def _export(self, adapter: Servable) -> Path:
         """Write the trainer's weights where vLLM can read them, in place of the last."""
         assert self._setting.scratch
-        adapter, folder = self._setting.adapter, self._setting.scratch / uuid.uuid4().hex
+        folder = self._setting.scratch / uuid.uuid4().hex
         remove(self._setting.scratch)
         with staged(folder) as draft:
             (adapter.save_merged if self._merges else adapter.save)(self._setting.model(), draft)
         return folder
 
-    def _swap(self, weights: Path, prompt_ids: tuple[int, ...]) -> None:
+    def _swap(self, adapter: Servable, weights: Path, prompt_ids: tuple[int, ...]) -> None:
         if self._lora:
             self._client.unload_lora(self._lora)
         self._lora = f"grpoflow-{uuid.uuid4().hex}"
         self._client.load_lora(self._lora, weights)
         # vLLM loads an adapter whose module names it does not know, and applies none of it.
         unmoved = self._client.likeliest(self._lora, prompt_ids) == self._client.likeliest(self._base, prompt_ids)
-        if unmoved and not self._setting.adapter.is_identity(weights):
+        if unmoved and not adapter.is_identity(weights):
             raise UserError("vLLM loaded the adapter but its output did not change; use engine: {kind: torch}")
 
     def _check_users_server(self, prompt_ids: tuple[int, ...]) -> str:

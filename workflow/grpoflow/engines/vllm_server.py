@@ -7,6 +7,7 @@ import time
 import uuid
 from pathlib import Path
 
+from grpoflow.config.adapters import LoraAdapterConfig
 from grpoflow.config.engines import EngineConfig
 from grpoflow.core import gpus
 from grpoflow.core.tether import Tethered
@@ -76,25 +77,27 @@ class VllmServer:
         self._folder.cleanup()
 
     def _command(self, weights: Path, with_lora: bool) -> list[str]:
-        config, setting, arm = self._config, self._setting, self._setting.arm
-        longest = arm.task.max_prompt_tokens + arm.train.max_tokens
+        config, setting = self._config, self._setting
         options: dict[str, object] = {
             "model": self._plain_path(weights),
             "uds": self._socket,
             "served-model-name": BASE_NAME,
             "tokenizer": setting.source.folder.absolute(),
-            "dtype": str(loading.dtype()).removeprefix("torch."),
-            "max-model-len": min(longest, setting.context or longest),
+            "dtype": str(loading.dtype(setting.loading.dtype)).removeprefix("torch."),
+            "max-model-len": setting.longest,
             "max-num-seqs": config.batch_size,
             "generation-config": "vllm",
             "logprobs-mode": "processed_logprobs",
         }
-        flags = ["--disable-uvicorn-access-log"]
-        if with_lora:
-            options["max-lora-rank"] = arm.adapter.vllm_rank
+        flags = [
+            "--disable-uvicorn-access-log",
+            *(["--trust-remote-code"] if setting.loading.trust_remote_code else []),
+        ]
+        if with_lora and isinstance(setting.adapter_config, LoraAdapterConfig):
+            options["max-lora-rank"] = setting.adapter_config.vllm_rank
             flags.append("--enable-lora")
         if loading.device().type == "cuda":
-            share = _SHARE_BESIDE_TRAINER if setting.training and not config.own_gpus else _SHARE_ALONE
+            share = _SHARE_BESIDE_TRAINER if setting.shares_gpu and not config.own_gpus else _SHARE_ALONE
             options["gpu-memory-utilization"] = config.memory_share or share
             options["tensor-parallel-size"] = config.own_gpus or 1
         else:
@@ -118,7 +121,7 @@ class VllmServer:
             "VLLM_API_KEY",
         )
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
-        own = gpus.spare() if self._setting.training else gpus.visible() + gpus.spare()
+        own = gpus.spare() if self._setting.shares_gpu else gpus.visible() + gpus.spare()
         if self._config.own_gpus and loading.device().type == "cuda" and len(own) < self._config.own_gpus:
             raise UserError(f"engine.gpus: the server needs {self._config.own_gpus} GPUs of its own and has {len(own)}")
         return {

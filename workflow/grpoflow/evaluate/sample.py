@@ -3,15 +3,15 @@
 import functools
 import logging
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grpoflow.core.files import lease, read_record, write_record
-from grpoflow.core.records import Policy
-from grpoflow.core.store import ArmStore
-from grpoflow.data.prepare import load_split
+from grpoflow.core.records import Completion, Example, Group, Policy
+from grpoflow.core.store import ArmStore, SampleFiles
+from grpoflow.data.arrow import load_split
 
 if TYPE_CHECKING:
     from grpoflow.engines.groups import GroupSampler
@@ -19,30 +19,32 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def sample(arm: ArmStore, seed: int, files: Mapping[int, Path]) -> None:
-    """Write each step's file, unless another job has: the first to reach the untrained model does it for all."""
+def sample(arm: ArmStore, seed: int, files: SampleFiles) -> None:
+    """Write each file, unless another job has: the first to reach the untrained model does it for all."""
     with ExitStack() as stack:
         start_engine = functools.cache(lambda: _sampler(arm, seed, stack))
-        for step, path in files.items():
+        for (split, step), path in sorted(files.items(), key=lambda item: item[0][1]):
             with lease(path):
                 if path.exists():
                     continue
                 (engine, sampler), started = start_engine(), time.monotonic()
-                examples = load_split(arm.store, arm.name, "validation")[: arm.config.eval.prompts]
+                examples = load_split(arm.store, arm.name, split)[: arm.config.eval.most_prompts(split)]
                 policy = Policy(step, arm.run(seed).weights(step))
-                groups = [
-                    {
-                        "prompt_id": drawn.group.example.id,
-                        "prompt": drawn.group.example.prompt,
-                        "completions": [
-                            {"text": written.text, "truncated": written.truncated, "tokens": len(tokens.token_ids)}
-                            for written, tokens in zip(drawn.group.completions, drawn.samples, strict=True)
-                        ],
-                    }
-                    for drawn in sampler.draw(examples, policy, "eval", seed if step else None, step)
-                ]
+                drawn = sampler.draw(examples, policy, "eval", None if arm.is_untrained(step) else seed, step)
+                groups = [asdict(each.group) for each in drawn]
                 write_record(path, {"engine": engine, "seconds": time.monotonic() - started, "groups": groups})
-                log.info("%s seed %d: sampled step %d on %d prompts", arm.name, seed, step, len(examples))
+                log.info("%s seed %d: sampled step %d on %d %s prompts", arm.name, seed, step, len(examples), split)
+
+
+def read_groups(path: Path) -> list[Group]:
+    """What `sample` wrote."""
+    return [
+        Group(
+            Example(**group["example"]),
+            [Completion(row["text"], row["truncated"], tuple(row["token_ids"])) for row in group["completions"]],
+        )
+        for group in read_record(path)["groups"]
+    ]
 
 
 def _sampler(arm: ArmStore, seed: int, stack: ExitStack) -> tuple[str, "GroupSampler"]:
@@ -56,14 +58,20 @@ def _sampler(arm: ArmStore, seed: int, stack: ExitStack) -> tuple[str, "GroupSam
 
     config = arm.config
     if config.eval.engine:
-        choice = choose(config.eval.engine, config, loading.device().type == "cuda")
+        choice = choose(config.eval.engine, config.vllm_obstacle(), loading.device().type == "cuda")
     else:
         choice = Choice(read_record(arm.run(seed).beginning)["engine"], "the run trained with it")
     source = locate(arm.store, config.model)
-    adapter, renderer = build_adapter(config.adapter, source.revision), Renderer(source, config.task)
+    adapter = build_adapter(config.adapter, source.revision, arm.store.study.code)
+    renderer = Renderer(source, config.task, config.train.trust_remote_code)
     log_file = arm.store.study.results / "logs" / "vllm" / f"sample.{arm.name}-seed-{seed}.log"
-    setting = Setting(
-        config, source, adapter, lambda: adapter.build(loading.load_causal_lm(source)), renderer.context, log_file
+    setting = Setting.of_policy(
+        config,
+        source,
+        renderer.context,
+        adapter,
+        lambda: adapter.build(loading.load_causal_lm(source, config.train)),
+        log_file,
     )
     engine = stack.enter_context(closing(build_engine(config.eval_engine, choice, setting)))
     sizes = (config.eval.samples, config.train.max_tokens, config.eval_temperature)

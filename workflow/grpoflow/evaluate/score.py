@@ -2,46 +2,46 @@
 
 import functools
 import logging
-from collections.abc import Mapping
-from pathlib import Path
+import time
+from contextlib import ExitStack
 
-from grpoflow.core.files import lease, read_record, write_record
+from grpoflow.core.files import lease, write_record
 from grpoflow.core.interfaces import Task
-from grpoflow.core.records import Completion, Example, Group, optional
-from grpoflow.core.store import ArmStore
-from grpoflow.judge import Caller, build_judge
-from grpoflow.tasks import build_task
+from grpoflow.core.records import optional
+from grpoflow.core.store import ArmStore, SampleFiles
+from grpoflow.evaluate.sample import read_groups
+from grpoflow.judge import Caller
+from grpoflow.scoring import judge_of, open_task
 
 log = logging.getLogger(__name__)
 
 
-def score(arm: ArmStore, seed: int, files: Mapping[int, Path]) -> None:
-    """Score each step's file of samples, unless another job has."""
+def score(arm: ArmStore, seed: int, files: SampleFiles) -> None:
+    """Score each file of samples, unless another job has."""
 
     @functools.cache
     def task(prefix: str) -> Task:
-        opinion = arm.config.opinions[prefix]
-        return build_task(arm.store, opinion, build_judge(arm.store, opinion.judge, Caller("eval", arm.name, seed)))
+        opinion, caller = arm.config.opinions[prefix], Caller("eval", arm.name, seed)
+        return stack.enter_context(open_task(arm.store, opinion, judge_of(arm.store, opinion, caller), caller))
 
-    for step, samples in files.items():
-        for prefix, path in arm.scores(samples).items():
-            with lease(path):
-                if path.exists():
-                    continue
-                groups = [
-                    Group(
-                        Example(group["prompt_id"], group["prompt"]),
-                        [Completion(row["text"], row["truncated"]) for row in group["completions"]],
-                    )
-                    for group in read_record(samples)["groups"]
-                ]
-                scored = [
-                    {
-                        "gates": result.gates,
-                        "values": {name: list(map(optional, values)) for name, values in result.values.items()},
-                        "metrics": result.metrics,
-                    }
-                    for result in task(prefix).score(groups, step)
-                ]
-                write_record(path, {"groups": scored})
-                log.info("%s seed %d: scored step %d", arm.name, seed, step)
+    with ExitStack() as stack:
+        for (split, step), samples in files.items():
+            for prefix, path in arm.scores(samples).items():
+                with lease(path):
+                    if path.exists():
+                        continue
+                    scorer, started = task(prefix), time.monotonic()
+                    scored = [
+                        {
+                            "gates": result.gates,
+                            "responses": result.responses,
+                            "values": {
+                                name: list(map(optional, row))
+                                for name, row in (result.channels | result.values).items()
+                            },
+                            "metrics": result.metrics,
+                        }
+                        for result in scorer.score(read_groups(samples), step)
+                    ]
+                    write_record(path, {"seconds": time.monotonic() - started, "groups": scored})
+                    log.info("%s seed %d: scored step %d on %s", arm.name, seed, step, split)

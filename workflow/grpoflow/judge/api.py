@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from typing import Any
 
 from tenacity import RetryCallState, Retrying, retry_if_result
@@ -45,6 +45,8 @@ class ApiJudge:
         self._halted = threading.Event()
         self._turn = threading.Lock()
         self._next_send = 0.0
+        self._pool = ThreadPoolExecutor(config.concurrency)
+        self._sent: dict[str, Future[Reply]] = {}
 
     def probe(self) -> None:
         """Get one real verdict, once per study. After that, a free request shows that the way is open."""
@@ -61,36 +63,45 @@ class ApiJudge:
         if reply.status == "unreachable" or (reply.detail.startswith("HTTP 401") and "scope" not in reply.detail):
             raise self._stopped(f"{FATAL.get(reply.status, 'it cannot be reached')} ({reply.detail})")
 
+    def expect(self, item: tuple[str, str], step: int | None) -> None:
+        """Send an item now, so that its verdict comes while the rest of the batch is sampled."""
+        self._send(*self._request(*item), step)
+
     def rate(self, items: Sequence[tuple[str, str]], step: int | None) -> list[float | None]:
         """Score each item, sending identical ones once. Raises below the coverage floor."""
         requests = [self._request(*item) for item in items]
         bodies, copies = dict(requests), Counter(key for key, _ in requests)
-        self._halted.clear()
         self._cache.refresh()
-        known = {key: found for key in bodies if (found := self._cache.get(key))}
+        known = {key: found for key in bodies if key not in self._sent and (found := self._cache.get(key))}
         self._ledger.record(Call("ok", step, known[key][1], cached=True) for key, _ in requests if key in known)
         scores: dict[str, float | None] = {key: score for key, (score, _) in known.items()}
 
         counted, missing = len(self._recent) + len(items), self._recent.count(False)
         allowed = min((1 - self._config.min_coverage) * max(counted, _COVERAGE_BASE) + 1e-9, max(1, counted - 1))
-        with ThreadPoolExecutor(self._config.concurrency) as pool:
-            pending = {pool.submit(self._verdict, key, bodies[key], step): key for key in bodies if key not in known}
-            try:
-                for future in as_completed(pending):
-                    key, reply = pending[future], future.result()
-                    scores[key] = reply.score
-                    if reply.score is not None:
-                        self._ledger.record([Call("ok", step, reply.usage, cached=True)] * (copies[key] - 1))
-                    elif reply.status != "halted" and (missing := missing + copies[key]) > allowed:
-                        raise self._stopped(
-                            f"{missing} of the last {counted} completions got no verdict, so coverage is below "
-                            f"min_coverage ({self._config.min_coverage:g}). Last: {reply.status}: {reply.detail}"
-                        )
-            except BaseException:
-                self._halted.set()
-                raise
+        try:
+            pending = {self._send(key, bodies[key], step): key for key in bodies if key not in known}
+            for future in as_completed(pending):
+                key, reply = pending[future], future.result()
+                scores[key] = reply.score
+                if reply.score is not None:
+                    self._ledger.record([Call("ok", step, reply.usage, cached=True)] * (copies[key] - 1))
+                elif reply.status != "halted" and (missing := missing + copies[key]) > allowed:
+                    raise self._stopped(
+                        f"{missing} of the last {counted} completions got no verdict, so coverage is below "
+                        f"min_coverage ({self._config.min_coverage:g}). Last: {reply.status}: {reply.detail}"
+                    )
+        finally:
+            self._halted.set()
+            wait(self._sent.values())
+            self._sent.clear()
+            self._halted.clear()
         self._recent.extend(scores[key] is not None for key, _ in requests)
         return [scores[key] for key, _ in requests]
+
+    def _send(self, key: str, body: dict[str, Any], step: int | None) -> Future[Reply]:
+        if key not in self._sent:
+            self._sent[key] = self._pool.submit(self._verdict, key, body, step)
+        return self._sent[key]
 
     def _request(self, prompt: str, completion: str) -> tuple[str, dict[str, Any]]:
         body = request_body(self._config, self._rubric.messages(prompt, completion))

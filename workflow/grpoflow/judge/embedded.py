@@ -44,6 +44,9 @@ class EmbeddedJudge:
         if embeddings.shape[1] != len(self._weights.embedding):
             raise UserError(f"judge.weights were not fitted on embeddings like those of {self._weights.embedder}")
 
+    def expect(self, item: tuple[str, str], step: int | None) -> None:
+        """It is quickest in one batch, and would only compete with the sampler."""
+
     def rate(self, items: Sequence[tuple[str, str]], step: int | None) -> list[float | None]:
         """A score for each (prompt, story)."""
         if not items:

@@ -8,6 +8,9 @@ from grpoflow.config.rubric import Rubric
 from grpoflow.config.settings import Arm
 from grpoflow.config.study import Study
 
+#: For each arm, the number of prompts in each split.
+Counts = Mapping[str, Mapping[str, int]]
+
 CHARS_PER_TOKEN = 4
 PROMPT_TOKENS = 50
 REPLY_TOKENS = 60
@@ -41,25 +44,43 @@ def call_usd(judge: ApiJudgeConfig, tokens_in: int, tokens_out: int) -> float | 
     return None if judge.prices is None else (tokens_in * judge.prices[0] + tokens_out * judge.prices[2]) / 1e6
 
 
-def planned_calls(study: Study, name: str, steps: int, checkpoints: int) -> list[Calls]:
-    """The calls of so many training steps and evaluated checkpoints of one arm."""
+def planned_calls(study: Study, name: str, steps: int, prompts: int) -> list[Calls]:
+    """The calls of so many training steps and evaluated prompts of one arm."""
     arm = study.arms[name]
     judges = {view.judge.model_dump_json(): view.judge for view in arm.opinions.values()}
-    samples = checkpoints * arm.eval.prompts * arm.eval.samples
-    wanted = [("train", arm.judge, steps * arm.train.completions)]
-    wanted += [("eval", judge, samples) for judge in judges.values()]
-    return [Calls(name, stage, judge, count, *_usd(study, arm, judge)) for stage, judge, count in wanted]
+    wanted = [("train", arm.judge, steps // arm.train.iterations * arm.train.completions)]
+    wanted += [("eval", judge, prompts * arm.eval.samples) for judge in judges.values()]
+    return [
+        Calls(name, stage, judge, count, *_usd(study, arm, judge)) for stage, judge, count in wanted if arm.uses_judge
+    ]
 
 
-def study_calls(study: Study) -> list[Calls]:
-    """The calls of a whole study. The untrained model is judged once for all the arms that share it."""
-    calls, starts = [], []
-    for name, arm in study.arms.items():
+def prompts_evaluated(arm: Arm, counts: Mapping[str, int], splits: Iterable[str]) -> int:
+    """How many prompts evaluating on each of these splits takes, given their sizes."""
+    return sum(min(counts[split], arm.eval.most_prompts(split) or counts[split]) for split in splits)
+
+
+def study_prompts(study: Study, counts: Counts) -> dict[str, int]:
+    """The prompts that evaluation takes in each arm. The untrained model is done once for the arms that share it."""
+    prompts, starts = {}, []
+    for name in counts:
+        arm = study.arms[name]
         start = (arm.model, arm.task, arm.eval, arm.judge, arm.eval_temperature, arm.train.max_tokens)
-        trained = len(study.seeds) * (len(arm.eval_steps(arm.train.steps)) - 1)
-        calls += planned_calls(study, name, len(study.seeds) * arm.train.steps, trained + (start not in starts))
-        starts.append(start)
-    return calls
+        untrained = len(study.seeds) if arm.init_from else start not in starts
+        starts += [] if arm.init_from else [start]
+        evaluations = arm.evaluations(arm.train.steps)
+        splits = [split for split, step in evaluations for _ in range(len(study.seeds) if step else untrained)]
+        prompts[name] = prompts_evaluated(arm, counts[name], splits)
+    return prompts
+
+
+def study_calls(study: Study, counts: Counts) -> list[Calls]:
+    """The calls of a whole study, given the sizes of each arm's splits."""
+    return [
+        calls
+        for name, prompts in study_prompts(study, counts).items()
+        for calls in planned_calls(study, name, len(study.seeds) * study.arms[name].train.steps, prompts)
+    ]
 
 
 def total_usd(parts: Iterable[tuple[int, float | None]]) -> float | None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
+from grpoflow.config.training import TrainConfig
 from grpoflow.core.records import Floats
 from grpoflow.models.embedder import load_embedder
 from grpoflow.models.fetch import Pretrained
@@ -22,7 +23,7 @@ class Features:
     def __init__(self, embedder: Pretrained, language_model: Pretrained) -> None:
         self._embedder = load_embedder(embedder.folder)
         self._tokenizer = AutoTokenizer.from_pretrained(language_model.folder)
-        self._model = load_causal_lm(language_model, torch.float32)
+        self._model = load_causal_lm(language_model, TrainConfig(dtype="float32"))
 
     def measure(self, items: Sequence[tuple[str, str]]) -> tuple[Floats, dict[str, Floats]]:
         """The embeddings and named features of (prompt, story) pairs."""

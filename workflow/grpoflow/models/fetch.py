@@ -12,7 +12,7 @@ from grpoflow.core.files import read_record, write_record
 from grpoflow.core.store import Store
 from grpoflow.errors import UserError
 
-_WANTED = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+_WANTED = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.py"]
 _HUB_ERRORS = (OSError, errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError)
 
 
@@ -23,6 +23,13 @@ class Pretrained:
     folder: Path
     name: str
     revision: str | None
+
+    def load_error(self, error: Exception) -> UserError:
+        """One line about why transformers would not load it."""
+        cause = str(error).strip().splitlines()[0]
+        if "trust_remote_code" in str(error):
+            cause = "it comes with code of its own, which runs only with train.trust_remote_code: true"
+        return UserError(f"model {self.name!r} does not load: {cause}")
 
 
 def check_exists(name: str, source: Path) -> None:

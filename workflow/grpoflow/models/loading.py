@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from grpoflow.errors import UserError
+from grpoflow.config.training import TrainConfig
 from grpoflow.models.fetch import Pretrained
 
 
@@ -14,20 +14,35 @@ def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def dtype() -> torch.dtype:
-    """bfloat16 on a GPU that has it. Elsewhere float32, since bfloat16 is slower on most CPUs."""
+def dtype(asked: str = "auto") -> torch.dtype:
+    """`auto` is bfloat16 on a GPU that has it, and else float32, since bfloat16 is slower on most CPUs."""
     native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if asked == "bfloat16" or (asked == "auto" and native) else torch.float32
 
 
-def load_causal_lm(source: Pretrained, precision: torch.dtype | None = None, on_cpu: bool = False) -> Any:
+def load_causal_lm(source: Pretrained, settings: TrainConfig, on_cpu: bool = False) -> Any:
     """Load a model under its public name, so that what is saved from it names its base properly."""
+    place = torch.device("cpu") if on_cpu else device()
+    options: dict[str, Any] = {"dtype": dtype(settings.dtype), "trust_remote_code": settings.trust_remote_code}
+    if settings.attention != "auto":
+        options["attn_implementation"] = settings.attention
+    if settings.load_in_4bit:
+        options["device_map"] = {"": torch.cuda.current_device() if place.type == "cuda" else "cpu"}
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=options["dtype"]
+        )
     try:
-        model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=precision or dtype())
-    except (OSError, ValueError) as error:
-        raise UserError(f"model {source.name!r} does not load: {str(error).splitlines()[0]}") from None
+        model = AutoModelForCausalLM.from_pretrained(source.folder, **options)
+    except (OSError, ValueError, ImportError) as error:
+        raise source.load_error(error) from None
     model.name_or_path = model.config.name_or_path = source.name
-    return model.to("cpu" if on_cpu else device()).eval()
+    if settings.load_in_4bit:
+        for module in model.modules():
+            # On some CPUs bitsandbytes would repack the weights when sampling, into a form that cannot be trained.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
+        return model.eval()
+    return model.to(place).eval()
 
 
 def is_plain_decoder(model: Any) -> bool:

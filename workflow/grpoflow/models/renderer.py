@@ -1,12 +1,14 @@
 """The one way from prompts to token ids and from token ids to completions."""
 
+import json
+import unicodedata
 from collections.abc import Sequence
 
 from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from grpoflow.config.settings import StoryTaskConfig
-from grpoflow.core.records import Completion, Sample
+from grpoflow.config.tasks import TaskConfig
+from grpoflow.core.records import Completion, Example, Sample
 from grpoflow.errors import UserError
 from grpoflow.models.fetch import Pretrained
 
@@ -16,18 +18,19 @@ PLAIN_TEMPLATE = (
     "{{ {'user': 'User: ', 'assistant': 'Assistant: '}.get(message.role, '') }}{{ message.content }}\n\n"
     "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+_SEAMS = 16  # tokens that joining a prompt to its template can add
 
 
 class Renderer:
     """A model's tokenizer, with a task's system message and template."""
 
-    def __init__(self, source: Pretrained, task: StoryTaskConfig) -> None:
-        self._task = task
+    def __init__(self, source: Pretrained, task: TaskConfig | None, trust_remote_code: bool = False) -> None:
+        self._task, self._name = task, source.name
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(source.folder)
-            config = AutoConfig.from_pretrained(source.folder).get_text_config()
+            self.tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+            config = AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code).get_text_config()
         except (OSError, ValueError) as error:
-            raise UserError(f"model {source.name!r} does not load: {str(error).splitlines()[0]}") from None
+            raise source.load_error(error) from None
         self.tokenizer.chat_template = self.tokenizer.chat_template or PLAIN_TEMPLATE
         self.context: int | None = getattr(config, "max_position_embeddings", None)
 
@@ -38,27 +41,46 @@ class Renderer:
         self.stop_ids = frozenset(
             token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])
         )
-        try:
-            self._opens_thinking = self._text("").rstrip().endswith("<think>")
-        except TemplateError as error:
-            raise UserError(f"{source.name}: the chat template says {error}; try task.system: null") from None
+        self._opens_thinking = self._text(Example("", "")).rstrip().endswith("<think>")
+        self._framing = len(self.render([Example("", "")])[0]) + _SEAMS
 
-    def render(self, prompts: Sequence[str]) -> list[tuple[int, ...]]:
-        """The token ids that the policy is shown for each prompt."""
-        encoded = self.tokenizer([self._text(prompt) for prompt in prompts], add_special_tokens=False)
-        return [tuple(ids) for ids in encoded["input_ids"]]
+    def render(self, examples: Sequence[Example]) -> list[tuple[int, ...]]:
+        """The token ids that the policy is shown for each example."""
+        texts = [self._text(example) for example in examples]
+        return [tuple(ids) for ids in self.tokenizer(texts, add_special_tokens=False)["input_ids"]] if texts else []
+
+    def most_tokens(self, example: Example) -> int:
+        """A quick bound on a rendered example's length: no token is shorter than a byte."""
+        copies = self._task.template.count("{prompt}") if self._task else 1
+        text = unicodedata.normalize("NFKC", example.prompt)
+        turns = example.messages.count('"role"')
+        own = len(example.messages) if turns > 1 else 0
+        return max(1, turns) * self._framing + copies * max(len(text.encode()), len(example.prompt.encode())) + own
 
     def completion(self, sample: Sample) -> Completion:
         """What a sample says, without its stop token."""
         ids = sample.token_ids if sample.truncated else sample.token_ids[:-1]
         text = self.tokenizer.decode(ids, skip_special_tokens=False)
-        return Completion("<think>" + text if self._opens_thinking else text, sample.truncated)
+        return Completion("<think>" + text if self._opens_thinking else text, sample.truncated, tuple(sample.token_ids))
 
-    def _text(self, prompt: str) -> str:
-        messages = [{"role": "user", "content": self._task.instruction(prompt)}]
-        if self._task.system:
-            messages.insert(0, {"role": "system", "content": self._task.system})
-        text: str = self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=self._task.thinking
-        )
+    def messages(self, example: Example) -> list[dict[str, str]]:
+        """An example's chat, with the task's system message and template."""
+        chat: list[dict[str, str]] = json.loads(example.messages or "[]") or [
+            {"role": "user", "content": example.prompt}
+        ]
+        if task := self._task:
+            chat[-1]["content"] = task.instruction(chat[-1]["content"], bool(example.messages))
+            if task.system and chat[0]["role"] != "system":
+                chat.insert(0, {"role": "system", "content": task.system})
+        return chat
+
+    def _text(self, example: Example) -> str:
+        thinking = bool(self._task and self._task.thinking)
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                self.messages(example), tokenize=False, add_generation_prompt=True, enable_thinking=thinking
+            )
+        except TemplateError as error:
+            where = f"for {example.prompt[:60]!r}" if example.prompt else "try task.system: null"
+            raise UserError(f"{self._name}: the chat template says {error}; {where}") from None
         return text

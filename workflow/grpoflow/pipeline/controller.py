@@ -18,6 +18,7 @@ from grpoflow.config.document import parse_yaml
 from grpoflow.config.load import load_study
 from grpoflow.config.settings import Arm
 from grpoflow.config.study import Study
+from grpoflow.config.tasks import CustomTaskConfig
 from grpoflow.core.files import remove, staged
 from grpoflow.core.process import describe
 from grpoflow.core.store import Store
@@ -115,7 +116,10 @@ class Controller:
         """A stage's command, less the keys that it has no need of."""
 
         def command(wildcards: Any) -> list[str]:
-            needed = self._arm(wildcards).secrets(stage) if stage in ("train", "sample", "score") else set()
+            arm = self._arm(wildcards) if stage in ("train", "sample", "score") else None
+            needed = arm.secrets(stage) if arm else set()
+            if arm and stage != "sample" and isinstance(arm.task, CustomTaskConfig):
+                needed |= {"OPENAI_API_KEY"} - self.study.secrets  # a user's function may call a model itself
             unset = [f"-u{name}" for name in sorted({"OPENAI_API_KEY", *self.study.secrets} - needed)]
             # A conda environment has the dependencies, and gets this very package by its path.
             python = [f"PYTHONPATH={self._package_path}", "python"] if self._uses_conda else [sys.executable]
@@ -129,9 +133,10 @@ class Controller:
         finals = [self.results / arm / "final" for arm in self.study.arms]
         return [self.store.report, self.store.database, self.results / "data", *finals, *runs]
 
-    def tokenizer_pin(self, wildcards: Any) -> Path:
-        """The model whose tokenizer the prepare job needs."""
-        return self.store.pin(self.study.arms[self.store.arm_with_splits(wildcards.key)].model)
+    def prepare_inputs(self, wildcards: Any) -> Inputs:
+        """The inputs of the prepare rule. It needs the model for its tokenizer."""
+        arm = self.store.arm_with_splits(wildcards.key)
+        return {"model": self.store.pin(self.study.arms[arm].model), "downloads": list(self.store.downloads(arm))}
 
     def data_inputs(self, wildcards: Any) -> Inputs:
         """The inputs of the data rule."""
@@ -145,6 +150,7 @@ class Controller:
             "stamp": self._stamp("train", *self._run(wildcards)),
             "splits": self.store.splits(wildcards.arm),
             "models": [self.store.pin(name) for name in (arm.model, *self.study.scoring_models(arm))],
+            "starts": [self.store.start(name, wildcards.seed) for name in self.study.parents(wildcards.arm)],
         }
 
     def final_inputs(self, wildcards: Any) -> Inputs:
@@ -190,7 +196,8 @@ class Controller:
         """A stage's memory in MB."""
 
         def megabytes(wildcards: Any, input: Any) -> int:  # naming `input` makes Snakemake wait for the pins
-            return self._resources.memory_mb(self._arm(wildcards) if stage in ("train", "sample") else None)
+            loads = stage in ("train", "sample") or (stage == "score" and self._arm(wildcards).frozen_model)
+            return self._resources.memory_mb(self._arm(wildcards) if loads else None)
 
         return megabytes
 

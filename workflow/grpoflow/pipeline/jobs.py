@@ -41,14 +41,21 @@ def _fetch(store: Store, key: str) -> None:
     pin(store, name)
 
 
+def _download(store: Store, key: str) -> None:
+    from grpoflow.data.hub import download
+
+    found = (pair for arm in store.study.arms for pair in store.downloads(arm).items())
+    download(*next((source, record) for record, source in found if record.stem == key))
+
+
 def _prepare(store: Store, key: str) -> None:
-    from grpoflow.data.prepare import prepare
+    from grpoflow.pipeline.prepare import prepare
 
     prepare(store, store.arm_with_splits(key))
 
 
 def _data(store: Store) -> None:
-    from grpoflow.data.prepare import arrow_folder
+    from grpoflow.data.arrow import arrow_folder
 
     _copy(arrow_folder(store, next(iter(store.study.arms))), store.study.results / "data")
 
@@ -96,14 +103,15 @@ def _copy(source: Path, target: Path) -> None:
 
 
 STAGES: dict[str, Callable[..., None]] = {
-    job.__name__[1:]: job for job in (_fetch, _prepare, _data, _train, _final, _sample, _score, _database, _report)
+    job.__name__[1:]: job
+    for job in (_fetch, _download, _prepare, _data, _train, _final, _sample, _score, _database, _report)
 }
 
 
 def main(stage: str, log_file: str, *wildcards: str) -> int:
     """Run one job. A failure leaves its message for the controller, which then does not try the job again."""
     set_up_process(Path(log_file))
-    if stage != "fetch":
+    if stage not in ("fetch", "download"):
         os.environ["HF_HUB_OFFLINE"] = "1"
     store = Store(frozen_study())
     for variable in store.study.secrets:
@@ -128,7 +136,7 @@ def main(stage: str, log_file: str, *wildcards: str) -> int:
 @contextmanager
 def _gpus(store: Store, stage: str, wildcards: Sequence[str]) -> Iterator[None]:
     """On a cluster a job uses the GPUs that it was given. On one machine it claims some that are free."""
-    arm = store.study.arms[wildcards[0]] if stage in ("train", "sample") else None
+    arm = store.study.arms[wildcards[0]] if stage in ("train", "sample", "score") else None
     shared = os.environ.get(SHARED_MACHINE_VARIABLE)
     with gpus.claim(store.root, arm.gpus(stage) if arm else 0) if shared else nullcontext(gpus.visible()) as devices:
         gpus.use(devices, arm.resources.processes if arm and stage == "train" else 1)

@@ -1,12 +1,11 @@
 """Checks that are quick enough to make before any job starts, while earlier results are untouched."""
 
 import itertools
-from collections import deque
 from pathlib import Path
 
+from grpoflow.config.tasks import TaskConfig
 from grpoflow.core.files import read_record
 from grpoflow.core.store import Store
-from grpoflow.data.splits import read_entries
 from grpoflow.engines.choice import require_vllm
 from grpoflow.errors import UserError
 
@@ -17,13 +16,10 @@ def preflight(store: Store, under_conda: bool = False) -> None:
     """Refuse data that cannot be read and models that cannot be found, unless they are known already."""
     study = store.study
     for name in {store.splits(name): name for name in study.arms}.values():
-        task = study.arms[name].task
         if not store.splits(name).exists():
-            entries = itertools.islice(read_entries(task), _ROWS_CHECKED)
-            if not deque((entry for entry in entries if entry.example.prompt), maxlen=1):
-                raise UserError(f"{task.data}: every prompt is empty")
+            _check_files(store, study.arms[name].task)
     for arm in study.arms.values():
-        for engine in (arm.engine, arm.eval_engine):
+        for engine in filter(None, (arm.engine, arm.eval_engine, arm.frozen_engine)):
             if engine.kind in ("vllm", "server") and not engine.url and not under_conda:
                 require_vllm(engine)
     for model in study.model_listings:
@@ -31,6 +27,21 @@ def preflight(store: Store, under_conda: bool = False) -> None:
             from grpoflow.models.fetch import check_exists
 
             check_exists(model, study.source)
+
+
+def _check_files(store: Store, task: TaskConfig) -> None:
+    from grpoflow.data.entries import read_entries, sources_of
+    from grpoflow.tasks import reader_of
+    from grpoflow.tasks.checked import runs_code, sandbox_of
+
+    for source, held_out in sources_of(task):
+        if isinstance(source, str):
+            entries = itertools.islice(read_entries(store, task, reader_of(task), source, held_out), _ROWS_CHECKED)
+            examples = [entry.example for entry in entries]
+            if not any(example.prompt for example in examples):
+                raise UserError(f"{source}: every prompt is empty")
+            if runs_code(task, examples):
+                sandbox_of(task).require()
 
 
 def restore_models(store: Store) -> None:

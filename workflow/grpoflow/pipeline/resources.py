@@ -46,7 +46,8 @@ class Resources:
         if arm:
             pin = self._store.pin(arm.model)
             weights = read_record(pin)["bytes"] / 1e6 if pin.exists() else 0
-            wanted = (arm.resources.memory_gb or 0) * 1000 or (wanted + 4 * weights) * arm.resources.processes
+            copies = 16 if arm.adapter.kind == "full" else 4 * (1 + bool(arm.teacher) + bool(arm.frozen_model))
+            wanted = (arm.resources.memory_gb or 0) * 1000 or (wanted + copies * weights) * arm.resources.processes
         return int(min(wanted, machine.memory_mb()) if self._workflow.local_exec else wanted)
 
     @functools.cached_property

@@ -33,19 +33,26 @@ def write_stamps(store: Store, changed_in: Path | None) -> dict[str, Path]:
 def _keys(store: Store) -> dict[str, str]:
     study, scores = store.study, []
     found: dict[str, str] = {}
+
+    def keys_of(name: str) -> Keys:
+        arm = study.arms[name]
+        return Keys(study, arm, prepare_key(study, arm), study.model_listings.__getitem__, keys_of)
+
     for name, arm in study.arms.items():
-        keys = Keys(study, arm, prepare_key(study, arm), study.model_listings.__getitem__)
+        keys = keys_of(name)
         found.setdefault("data", keys.rows)
         found[f"final.{name}"] = keys.run(study.seeds[0])
         for seed in study.seeds:
             run = keys.run(seed)
-            samples = keys.samples((run, arm.eval_steps(arm.train.steps)))
+            samples = " ".join(
+                keys.samples((run, arm.eval.every, arm.eval.select), split) for split in ("validation", "test")
+            )
             opinions = " ".join(keys.scores(samples, opinion) for opinion in arm.opinions.values())
             found |= {
                 f"{stage}.{name}.{seed}": key
                 for stage, key in (("train", run), ("sample", samples), ("score", opinions))
             }
             scores.append((name, seed, opinions))
-    contrasts = [contrast.model_dump() for contrast in study.contrasts]
+    contrasts = study.model_dump(mode="json", include={"contrasts", "comparison", "sweeps"})
     found["database"] = stage_key("database", scores, contrasts, sorted(study.prices.items()))
     return {**found, "report": stage_key("report")}

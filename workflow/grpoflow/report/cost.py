@@ -1,6 +1,7 @@
 """What a study has spent and will spend, read from the ledger's files through DuckDB."""
 
 import glob
+from pathlib import Path
 from typing import Any
 
 from duckdb import DuckDBPyConnection
@@ -9,7 +10,7 @@ from grpoflow.config.judges import ApiJudgeConfig
 from grpoflow.core import journal
 from grpoflow.core.files import check_format
 from grpoflow.core.store import Store
-from grpoflow.judge.estimate import Calls, planned_calls, study_calls, total_usd
+from grpoflow.judge.estimate import Calls, Counts, planned_calls, prompts_evaluated, study_calls, total_usd
 from grpoflow.report.sql import query, run_script
 
 _LINE_COLUMNS = {
@@ -67,7 +68,7 @@ def spending(db: DuckDBPyConnection) -> dict[str, Any]:
     }
 
 
-def remaining_usd(db: DuckDBPyConnection, store: Store) -> float | None:
+def remaining_usd(db: DuckDBPyConnection, store: Store, counts: Counts) -> float | None:
     """The work still to do, at what a verdict has cost so far, failed attempts included, or else the estimate."""
     observed = query(
         db,
@@ -77,7 +78,7 @@ def remaining_usd(db: DuckDBPyConnection, store: Store) -> float | None:
     rates = {(row["source"], row["model"]): row["usd"] for row in observed}
     return total_usd(
         (calls.count, rates.get((calls.judge.source, calls.judge.model), calls.usd))
-        for calls in _remaining_calls(store)
+        for calls in _remaining_calls(store, counts)
         if isinstance(calls.judge, ApiJudgeConfig)
     )
 
@@ -87,22 +88,23 @@ def dollars(amount: float | None) -> str:
     return "unknown" if amount is None else f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"
 
 
-def _remaining_calls(store: Store) -> list[Calls]:
-    calls = []
-    for name, config in store.study.arms.items():
-        if not store.is_ready(name):
-            calls += [planned for planned in study_calls(store.study) if planned.arm == name]
-            continue
-        arm, unscored = store.arm(name), set()
-        steps = checkpoints = 0
+def _remaining_calls(store: Store, counts: Counts) -> list[Calls]:
+    calls = [planned for planned in study_calls(store.study, counts) if not store.is_ready(planned.arm)]
+    for name in filter(store.is_ready, store.study.arms):
+        arm, steps = store.arm(name), 0
+        splits: list[str] = []
+        unscored: dict[Path, str] = {}
         for seed in store.study.seeds:
             run = arm.run(seed)
             if run.outcome.exists():
-                unscored |= set(arm.samples(seed).values())
-            else:
-                steps += run.steps - run.steps_done()
-                checkpoints += len(config.eval_steps(run.steps)) - 1
-                unscored.add(arm.untrained_samples())
-        checkpoints += sum(not all(path.exists() for path in arm.scores(samples).values()) for samples in unscored)
-        calls += planned_calls(store.study, name, steps, checkpoints)
+                unscored |= {path: split for (split, _), path in arm.samples(seed).items()}
+                continue
+            steps += run.steps - run.steps_done()
+            for split, step in arm.config.evaluations(run.steps):
+                if arm.is_untrained(step):
+                    unscored[arm.untrained_samples(split)] = split
+                else:
+                    splits.append(split)
+        splits += [split for path, split in unscored.items() if not all(map(Path.exists, arm.scores(path).values()))]
+        calls += planned_calls(store.study, name, steps, prompts_evaluated(arm.config, counts[name], splits))
     return calls

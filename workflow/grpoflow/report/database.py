@@ -1,27 +1,30 @@
 """Builds `study.duckdb` from the store, beside its final place, and renames it in."""
 
-import itertools
 import json
-from collections.abc import Iterator
-from dataclasses import asdict
+import math
+import os
+import shlex
 from pathlib import Path
 from typing import Any
 
 import duckdb
-import numpy as np
 
+from grpoflow.config.study import Study
 from grpoflow.core.files import read_record, remove, staged
 from grpoflow.core.records import mean_of
-from grpoflow.core.store import Store
-from grpoflow.data.prepare import arrow_folder
-from grpoflow.evaluate.statistics import paired_interval
+from grpoflow.core.run import Run
+from grpoflow.core.store import ArmStore, Store
+from grpoflow.data.arrow import arrow_folder
+from grpoflow.report.contrasts import add_contrasts
 from grpoflow.report.cost import load_ledger
-from grpoflow.report.sql import Rows, insert, query, run_script
+from grpoflow.report.sql import Rows, insert, run_script
 from grpoflow.report.states import state_of
 
 #: The version of the tables, in `study.format`.
 FORMAT = 1
 _OPINIONS = {"quality", "deviation", "coverage", "vendi", "unjudged"}
+_PREFIXES = {"validation": "", "test": "test_"}
+_OUTCOME = ("final_step", "key", "engine", "trainable_parameters", "peak_memory_gb")
 
 
 def build_database(store: Store) -> None:
@@ -31,56 +34,109 @@ def build_database(store: Store) -> None:
         remove(torn)
     with staged(store.database) as draft, duckdb.connect(draft) as db:
         run_script(db, "schema.sql")
-        config = study.model_dump_json(include={"seeds", "arms", "contrasts", "budget_usd"})
-        insert(db, "study", [{"format": FORMAT, "source": str(study.source), "config": config}])
+        insert(db, "study", [{"format": FORMAT, "source": str(study.source), "config": json.dumps(_config(store))}])
         for name, seed in study.runs:
             _add_run(db, store, name, seed)
         _add_prompts(db, store)
-        db.execute(
-            """INSERT INTO metrics SELECT arm, seed, step, metric, avg(value ORDER BY prompt_id), count(value),
-            count(*) - count(value) FROM prompt_metrics GROUP BY ALL ORDER BY ALL"""
-        )
-        for contrast in study.contrasts:
-            insert(db, "contrasts", list(_contrasts(db, contrast.arm, contrast.baseline)))
+        for prefix in _PREFIXES.values():
+            db.execute(
+                f"""INSERT INTO {prefix}metrics SELECT arm, seed, step, metric, avg(value ORDER BY prompt_id),
+                count(value), count(*) - count(value) FROM {prefix}prompt_metrics GROUP BY ALL ORDER BY ALL"""
+            )
+        add_contrasts(db)
         load_ledger(db, store)
+
+
+def _config(store: Store) -> dict[str, Any]:
+    study = store.study
+    arms = {name: store.arm(name).config if store.is_ready(name) else arm for name, arm in study.arms.items()}
+    return {
+        **study.model_dump(mode="json", include={"seeds", "contrasts", "comparison", "sweeps", "budget_usd"}),
+        "arms": {name: arm.model_dump(mode="json") for name, arm in arms.items()},
+        "weights": {name: arm.weights for name, arm in arms.items()},
+        "judged": {name: arm.uses_judge for name, arm in arms.items()},
+        "command": _command(study),
+    }
+
+
+def _command(study: Study) -> str:
+    source = os.path.relpath(study.source) if study.source.is_relative_to(Path.cwd()) else str(study.source)
+    changes = [
+        f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in study.overrides.items()
+    ]
+    return shlex.join(
+        ["snakemake", "--cores", "all", "--configfile", source, *(["--config", *changes] if changes else [])]
+    )
 
 
 def _add_run(db: duckdb.DuckDBPyConnection, store: Store, name: str, seed: int) -> None:
     state, ids = state_of(store, name, seed), {"arm": name, "seed": seed}
     row = {**ids, "status": state.status, "reason": state.reason, "steps": state.steps}
-    if not state.run:
-        insert(db, "runs", [row])
-        return
-    arm, run = store.arm(name), state.run
-    evaluated = arm.evaluated(seed)
-    if run.outcome.exists():
-        outcome = read_record(run.outcome)
-        row |= {column: outcome[column] for column in ("final_step", "key", "engine")}
-        row |= {column: json.dumps(outcome[column]) for column in ("versions", "hardware")}
-        if last := evaluated.get(outcome["final_step"]):
-            row["eval_engine"] = read_record(last)["engine"]
+    if run := state.run:
+        _add_steps(db, run, state.steps, ids)
+        row |= _add_evaluations(db, store.arm(name), seed)
+        if run.outcome.exists():
+            outcome = read_record(run.outcome)
+            row |= {column: outcome.get(column) for column in _OUTCOME}
+            row |= {column: json.dumps(outcome[column]) for column in ("versions", "hardware")}
     insert(db, "runs", [row])
 
-    records = [read_record(run.step_file(step)) for step in range(1, state.steps + 1)]
-    insert(db, "steps", [{**ids, **record["figures"]} for record in records])
-    rollouts = [{**ids, "step": record["figures"]["step"], **row} for record in records for row in record["rollouts"]]
-    insert(db, "rollouts", rollouts)
 
-    samples: Rows = []
-    metrics: Rows = []
-    for step, path in evaluated.items():
-        for prompt_samples, prompt_metrics in _evaluated(path, arm.scores(path), {**ids, "step": step}):
-            samples += prompt_samples
-            metrics += prompt_metrics
-    insert(db, "samples", samples)
-    insert(db, "prompt_metrics", metrics)
+def _add_steps(db: duckdb.DuckDBPyConnection, run: Run, steps: int, ids: dict[str, Any]) -> None:
+    records = {step: read_record(run.step_file(step)) for step in range(1, steps + 1)}
+    # A step records only the gate reasons that it met.
+    unmet = {name: 0.0 for record in records.values() for name in record["figures"] if name.startswith("gate_")}
+    insert(db, "steps", [{**ids, **unmet, **record["figures"]} for record in records.values()])
+    insert(db, "rollouts", [{**ids, "step": n, **row} for n, record in records.items() for row in record["rollouts"]])
+    norms = [
+        {**ids, "step": step, "layer": layer, "norm": norm, "step_norm": change}
+        for step, record in records.items()
+        for layer, (norm, change) in record.get("norms", {}).items()
+    ]
+    insert(db, "adapter_norms", norms)
 
 
-def _evaluated(samples: Path, scores: dict[str, Path], ids: dict[str, Any]) -> Iterator[tuple[Rows, Rows]]:
-    """Each prompt's samples and metrics. A second opinion adds only what it can differ in."""
+def _add_evaluations(db: duckdb.DuckDBPyConnection, arm: ArmStore, seed: int) -> dict[str, Any]:
+    """Add a run's samples and metrics, and return what `runs` says of them. Test shows only the chosen step."""
+    files = arm.evaluated(seed)
+    rows = {
+        what: _evaluated(path, arm.scores(path), {"arm": arm.name, "seed": seed, "step": what[1]})
+        for what, path in files.items()
+    }
+    columns: dict[str, Any] = {}
+    if arm.is_evaluated(seed):
+        main, steps = arm.store.study.comparison.metric, [step for split, step in files if split == "test"]
+
+        def merit(step: int) -> tuple[float, int]:
+            mean = mean_of([row["value"] for row in rows["validation", step][1] if row["metric"] == main])
+            return -math.inf if mean is None or arm.config.eval.select == "last" else mean, step
+
+        chosen = max(steps[1:] or steps, key=merit)
+        own = [path for (_, step), path in files.items() if not arm.is_untrained(step)]
+        seconds = sum(read_record(file)["seconds"] for path in own for file in (path, *arm.scores(path).values()))
+        columns = {
+            "chosen_step": chosen,
+            "eval_seconds": seconds,
+            "eval_engine": read_record(files["test", chosen])["engine"],
+        }
+    for split, prefix in _PREFIXES.items():
+        shown = [
+            pair
+            for (own_split, step), pair in rows.items()
+            if own_split == split and (not prefix or step in (0, columns.get("chosen_step")))
+        ]
+        insert(db, f"{prefix}samples", [row for samples, _ in shown for row in samples])
+        insert(db, f"{prefix}prompt_metrics", [row for _, metrics in shown for row in metrics])
+    return columns
+
+
+def _evaluated(samples: Path, scores: dict[str, Path], ids: dict[str, Any]) -> tuple[Rows, Rows]:
+    """A checkpoint's samples and metrics. A second opinion adds only what it can differ in."""
     opinions = {prefix: read_record(path)["groups"] for prefix, path in scores.items()}
+    sample_rows: Rows = []
+    metric_rows: Rows = []
     for index, group in enumerate(read_record(samples)["groups"]):
-        place = {**ids, "prompt_id": group["prompt_id"]}
+        place, main = {**ids, "prompt_id": group["example"]["id"]}, opinions[""][index]
         values, metrics = (
             {
                 prefix + name: value
@@ -95,14 +151,17 @@ def _evaluated(samples: Path, scores: dict[str, Path], ids: dict[str, Any]) -> I
                 **place,
                 "sample": sample,
                 "completion": completion["text"],
-                "tokens": completion["tokens"],
-                "gate": opinions[""][index]["gates"][sample],
+                "response": main["responses"] and main["responses"][sample],
+                "tokens": len(completion["token_ids"]),
+                "gate": main["gates"][sample],
                 **{name: column[sample] for name, column in values.items()},
             }
             for sample, completion in enumerate(group["completions"])
         ]
         metrics["tokens"] = mean_of([row["tokens"] for row in rows])
-        yield rows, [{**place, "metric": name, "value": value} for name, value in metrics.items()]
+        sample_rows += rows
+        metric_rows += [{**place, "metric": name, "value": value} for name, value in metrics.items()]
+    return sample_rows, metric_rows
 
 
 def _add_prompts(db: duckdb.DuckDBPyConnection, store: Store) -> None:
@@ -114,24 +173,9 @@ def _add_prompts(db: duckdb.DuckDBPyConnection, store: Store) -> None:
         with pyarrow.ipc.open_stream(path) as reader:
             db.register("split", reader.read_all())
         db.execute(
-            """INSERT INTO prompts SELECT id, prompt FROM split WHERE id IN
-            (SELECT prompt_id FROM rollouts UNION SELECT prompt_id FROM samples EXCEPT SELECT prompt_id FROM prompts)"""
+            """INSERT INTO prompts SELECT id, prompt, nullif(reference, '') FROM split WHERE id IN (
+                SELECT prompt_id FROM rollouts UNION SELECT prompt_id FROM samples
+                UNION SELECT prompt_id FROM test_samples EXCEPT SELECT prompt_id FROM prompts
+            )"""
         )
         db.unregister("split")
-
-
-def _contrasts(db: duckdb.DuckDBPyConnection, arm: str, baseline: str) -> Iterator[dict[str, Any]]:
-    """Each metric's paired difference between the two arms' results, on the validation prompts."""
-    pairs = query(
-        db,
-        """WITH final AS (FROM prompt_metrics JOIN runs USING (arm, seed) WHERE step = final_step)
-        SELECT metric, seed, prompt_id, a.value - b.value AS difference
-        FROM final a JOIN final b USING (metric, seed, prompt_id) WHERE a.arm = ? AND b.arm = ? ORDER BY ALL""",
-        arm,
-        baseline,
-    )
-    for metric, rows in itertools.groupby(pairs, lambda row: row["metric"]):
-        by_seed = itertools.groupby(rows, lambda row: row["seed"])
-        differences = np.array([[row["difference"] for row in seed] for _, seed in by_seed], dtype=np.float64)
-        if interval := paired_interval(differences):
-            yield {"arm": arm, "baseline": baseline, "metric": metric, **asdict(interval)}

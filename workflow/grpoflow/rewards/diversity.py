@@ -23,6 +23,21 @@ def coverage(embeddings_ND: Floats, ridge: float) -> Floats:
     return contribution_N
 
 
+def rarity(embeddings_ND: Floats, same_idea: float) -> Floats:
+    """Darling's share of the other stories that have another idea, and at least 0.1. A lone story gets 1.
+
+    Each story joins the first class whose first member is as close as `same_idea`, or else starts one.
+    """
+    firsts: list[int] = []
+    classes = []
+    for row, embedding_D in enumerate(embeddings_ND):
+        first = next((first for first in firsts if embeddings_ND[first] @ embedding_D >= same_idea), row)
+        firsts += [row] if first == row else []
+        classes.append(first)
+    count = len(classes)
+    return np.array([max(0.1, (count - classes.count(own)) / (count - 1)) if count > 1 else 1.0 for own in classes])
+
+
 def vendi(embeddings_ND: Floats) -> float:
     """The effective number of different stories: exp of the entropy of the eigenvalues of K / n."""
     eigenvalues = np.linalg.eigvalsh(embeddings_ND @ embeddings_ND.T / len(embeddings_ND))

@@ -12,15 +12,17 @@ from typing import Any
 import torch
 
 from grpoflow import __version__
+from grpoflow.config.settings import Arm
 from grpoflow.core.deadline import Deadline, OutOfTime
 from grpoflow.core.files import read_record, staged, write_record
+from grpoflow.core.machine import peak_memory_gb
 from grpoflow.core.records import Diverged, optional
 from grpoflow.core.store import ArmStore
 from grpoflow.engines.choice import Choice, choose
-from grpoflow.judge import Judge, JudgeStopped
+from grpoflow.judge import Caller, Judge, JudgeStopped
 from grpoflow.models import loading
 from grpoflow.models.fetch import locate
-from grpoflow.tasks import build_task
+from grpoflow.scoring import open_task
 from grpoflow.train import guardrail, team
 from grpoflow.train.assembly import assemble
 from grpoflow.train.progress import Progress
@@ -43,22 +45,24 @@ class _Stop(Exception):
 class Attempt:
     """The leader's side of a run. The caller holds the run's lease."""
 
-    def __init__(self, arm: ArmStore, seed: int, judge: Judge) -> None:
+    def __init__(self, arm: ArmStore, seed: int, judge: Judge | None) -> None:
         self._arm, self._seed, self._judge, self._run = arm, seed, judge, arm.run(seed)
         self._label = f"{arm.name} seed {seed}"
         self._deadline = Deadline()
         self._start = self._run.resume()
         self._history = self._run.history(self._start)
-        self._hardware = _hardware(arm.config.resources.processes)
+        self._hardware = _hardware(arm.config)
         self._choice = self._pinned_engine()
 
     @contextmanager
     def trainer(self) -> Iterator[StudyTrainer]:
         """Load the models and build the trainer. Its engine and followers end with the block."""
         arm, choice = self._arm, self._choice
-        with team.followers(arm, self._seed, choice.kind, self._start):
-            leader = Leader(choice, build_task(arm.store, arm.config, self._judge), self._on_step)
-            self._trainer = assemble(arm, self._seed, choice.kind == "torch", leader)
+        with (
+            open_task(arm.store, arm.config, self._judge, Caller("train", arm.name, self._seed)) as task,
+            team.followers(arm, self._seed, choice.kind, self._start),
+        ):
+            self._trainer = assemble(arm, self._seed, choice.kind == "torch", Leader(choice, task, self._on_step))
             with closing(self._trainer.parts.sampler.engine):
                 yield self._trainer
 
@@ -90,18 +94,18 @@ class Attempt:
         """The engine of the attempt that began the run. `auto` must not change its mind on another node."""
         config, path = self._arm.config, self._run.beginning
         if not self._start:
-            choice = choose(config.engine, config, loading.device().type == "cuda")
+            choice = choose(config.engine, config.vllm_obstacle(), loading.device().type == "cuda")
             write_record(path, {"engine": choice.kind, "reason": choice.reason, "hardware": self._hardware})
         began = read_record(path)
         if began["hardware"] != self._hardware:
             log.warning("%s began on %s, so rounding will differ from an unbroken run", self._label, began["hardware"])
         return Choice(began["engine"], began["reason"])
 
-    def _on_step(self, figures: dict[str, Any], rollouts: list[dict[str, Any]]) -> None:
+    def _on_step(self, figures: dict[str, Any], details: dict[str, Any]) -> None:
         config, step = self._arm.config, figures["step"]
         finite = all(math.isfinite(figures[name]) for name in ("loss", "grad_norm", "logprob_gap"))
         figures = {name: optional(value) if isinstance(value, float) else value for name, value in figures.items()}
-        write_record(self._run.step_file(step), {"figures": figures, "rollouts": rollouts})
+        write_record(self._run.step_file(step), {"figures": figures, **details})
         self._history.append(figures)
         self._progress.update(figures)
 
@@ -111,14 +115,16 @@ class Attempt:
         if figures["logprob_gap"] > MAX_LOGPROB_GAP:
             gap = f"the sampler's and the trainer's log-probabilities differ by {figures['logprob_gap']:.2f} a token"
             raise _Stop(f"diverged at step {step}: {gap}", step - 2)
-        if reason := guardrail.collapse(self._history, config.guardrail):
+        main = None if config.task.HAS_GATES else max(config.weights, key=config.weights.__getitem__)
+        if reason := guardrail.collapse(self._history, config.guardrail, main):
             raise _Stop(f"guardrail at step {step}: {reason}", step - config.guardrail.window)
         if guardrail.stalled(self._history, config.guardrail):
             log.warning("%s: every group of the last %d steps was tied", self._label, config.guardrail.window)
         if step % config.train.save_every == 0 or step == self._run.steps:
             self._save(step)
         slowest = max(past["seconds"] for past in self._history[self._start :][-10:])
-        if step < self._run.steps and not self._deadline.allows(1.5 * slowest):
+        batch = config.train.iterations  # a run can only resume between batches
+        if step < self._run.steps and step % batch == 0 and not self._deadline.allows(1.5 * slowest * batch):
             raise OutOfTime(f"{self._label}: saved at step {step} of {self._run.steps}, as the job's time is nearly up")
 
     def _save(self, step: int) -> None:
@@ -142,17 +148,21 @@ class Attempt:
             "base_revision": source.revision,
             "engine": self._choice.kind,
             "engine_reason": self._choice.reason,
+            "trainable_parameters": self._trainer.get_num_trainable_parameters(),
+            "peak_memory_gb": torch.cuda.max_memory_allocated() / 1e9
+            if torch.cuda.is_available()
+            else peak_memory_gb(),
             "versions": {"grpoflow": __version__, "python": platform.python_version(), **libraries},
             "hardware": self._hardware,
         }
         write_record(self._run.outcome, outcome, indent=2)
 
 
-def _hardware(processes: int) -> dict[str, Any]:
+def _hardware(arm: Arm) -> dict[str, Any]:
     return {
         "device": torch.cuda.get_device_name() if loading.device().type == "cuda" else "cpu",
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),
-        "processes": processes,
-        "dtype": str(loading.dtype()).removeprefix("torch."),
+        "processes": arm.resources.processes,
+        "dtype": str(loading.dtype(arm.train.dtype)).removeprefix("torch."),
     }

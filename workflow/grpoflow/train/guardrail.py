@@ -1,18 +1,23 @@
 """Stops a run that is getting worse."""
 
+import math
 from collections.abc import Mapping, Sequence
+from statistics import fmean, variance
 from typing import Any
 
 from grpoflow.config.settings import GuardrailConfig
 from grpoflow.core.records import mean_of
 
 History = Sequence[Mapping[str, Any]]
+_STANDARD_ERRORS = 3  # sparse rewards halve by chance
 
 
-def collapse(history: History, config: GuardrailConfig) -> str | None:
-    """Why the run should stop, going by its last window of steps against its first."""
+def collapse(history: History, config: GuardrailConfig, main: str | None = None) -> str | None:
+    """Why the run should stop, by its last window of steps against its first. With no gates, `main` is watched."""
     if not config.enabled or len(history) < 2 * config.window:
         return None
+    if main:
+        return _reward_collapse(history, config, main)
 
     def change(name: str) -> tuple[float, float]:
         windows = (history[: config.window], history[-config.window :])
@@ -25,6 +30,17 @@ def collapse(history: History, config: GuardrailConfig) -> str | None:
     (deviated, deviating), (was, now) = change("deviation"), change("quality")
     if deviating - deviated > config.deviation_rise and was - now > config.quality_drop:
         return f"deviation rose from {deviated:.2f} to {deviating:.2f} while quality fell from {was:.1f} to {now:.1f}"
+    return None
+
+
+def _reward_collapse(history: History, config: GuardrailConfig, main: str) -> str | None:
+    windows = (history[: config.window], history[-config.window :])
+    first, last = ([step[main] for step in window if step[main] is not None] for window in windows)
+    if not first or not last:
+        return None
+    noise = math.sqrt(sum(variance(values) / len(values) for values in (first, last) if len(values) > 1))
+    if fmean(first) - fmean(last) > max(config.reward_drop * abs(fmean(first)), _STANDARD_ERRORS * noise):
+        return f"{main} fell from {fmean(first):.2f} to {fmean(last):.2f}"
     return None
 
 

@@ -29,7 +29,8 @@ class Progress:
         """Show a step that has just ended."""
         step = figures["step"]
         left = (time.monotonic() - self._began) / (step - self._start) * (self._steps - step)
-        shown = [f"{name} {figures[name]:.2f}" for name in ("reward", "gate_pass") if figures.get(name) is not None]
+        names = ("reward", "correct", *(["gate_pass"] if "gate_too_short" in figures else []))
+        shown = [f"{name} {figures[name]:.2f}" for name in names if figures.get(name) is not None]
         text = ", ".join([*shown, f"{tqdm.format_interval(left)} left"])
         self._bar.set_postfix_str(text, refresh=False)
         self._bar.update()

@@ -3,11 +3,15 @@
 import logging
 import shutil
 
+from grpoflow.config.adapters import CustomAdapterConfig
 from grpoflow.config.judges import ApiJudgeConfig
+from grpoflow.config.starts import ADAPTER_CODE, MANIFEST, Manifest
 from grpoflow.core.files import lease, read_record, staged, write_record
 from grpoflow.core.store import ArmStore
 from grpoflow.errors import UserError
 from grpoflow.judge import Caller, build_judge
+from grpoflow.scoring import judge_of
+from grpoflow.tasks.checked import sandbox_of
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +28,7 @@ _CARD = """\
 - Reward weights: {weights}
 - Run key: `{key}`
 
+`model, tokenizer = grpoflow.load(path)` loads it.
 The run's `run.json` has every setting, the library versions and the hardware.
 """
 
@@ -34,10 +39,11 @@ def train(arm: ArmStore, seed: int) -> None:
     with lease(arm.store.published(arm.name, seed)):
         with lease(run.family):
             if not run.outcome.exists():
-                check_prompts(arm)
-                judge = build_judge(arm.store, arm.config.judge, Caller("train", arm.name, seed))
-                judge.probe()
-                if isinstance(second := arm.config.eval.judge, ApiJudgeConfig):  # better now than after training
+                check_data(arm)
+                judge = judge_of(arm.store, arm.config, Caller("train", arm.name, seed))
+                if judge:
+                    judge.probe()
+                if judge and isinstance(second := arm.config.eval.judge, ApiJudgeConfig):  # better now than later
                     build_judge(arm.store, second, Caller("eval", arm.name, seed)).probe()
                 from grpoflow.train.attempt import Attempt
 
@@ -45,13 +51,15 @@ def train(arm: ArmStore, seed: int) -> None:
         _publish(arm, seed)
 
 
-def check_prompts(arm: ArmStore) -> None:
-    """Refuse data that cannot fill one step."""
-    count, config = read_record(arm.store.splits(arm.name))["counts"]["train"], arm.config
+def check_data(arm: ArmStore) -> None:
+    """Refuse data that cannot fill one step, or that needs a sandbox which this machine lacks."""
+    count, config = arm.prepared["counts"]["train"], arm.config
+    if arm.prepared["runs_code"]:
+        sandbox_of(config.task).require()
     if count < config.train.prompts_per_step:
         raise UserError(
             f"{arm.store.study.source}: train.prompts_per_step is {config.train.prompts_per_step}, "
-            f"but {config.task.data} leaves only {count} training prompts"
+            f"but {config.task.data_name} leaves only {count} training prompts"
         )
 
 
@@ -62,12 +70,17 @@ def _publish(arm: ArmStore, seed: int) -> None:
     with staged(folder / "final") as draft:
         shutil.copytree(run.weights(outcome["final_step"]), draft)
         shutil.copytree(run.tokenizer, draft, dirs_exist_ok=True)
+        manifest = Manifest.of(config, outcome["base_model"], outcome["base_revision"])
+        (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+        if isinstance(config.adapter, CustomAdapterConfig):
+            code = arm.store.study.code[config.adapter.kind.rpartition(":")[0]]
+            (draft / ADAPTER_CODE).write_text(code, encoding="utf-8")
         card = _CARD.format(
             front_matter=f"base_model: {outcome['base_model']}\n" if outcome["base_revision"] else "",
             task=config.task.kind,
             ending=ending,
             adapter=config.adapter.model_dump_json(),
-            weights=config.reward.weights,
+            weights=config.weights,
             **outcome,
         )
         (draft / "README.md").write_text(card, encoding="utf-8")

@@ -1,0 +1,66 @@
+"""What adapters have in common, users' own included."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from grpoflow.errors import UserError
+
+# Under this name, neither PEFT nor vLLM mistakes the weights for an ordinary LoRA.
+_WEIGHTS = "trainable.safetensors"
+
+
+def trainable(model: Any) -> dict[str, Tensor]:
+    """The parameters that training moves."""
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def product_norm(left: Tensor, right: Tensor) -> float:
+    """The Frobenius norm of a low-rank product, without forming it."""
+    left, right = left.double(), right.double()
+    return float(((left.T @ left) * (right @ right.T)).sum().clamp(min=0).sqrt())
+
+
+def read_weights(path: Path, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A file's tensors, which must have exactly the names and shapes that are wanted."""
+    try:
+        saved = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} does not load: {error}") from None
+    for name in sorted(saved.keys() | wanted.keys()):
+        theirs, ours = (list(side[name].shape) if name in side else "absent" for side in (saved, wanted))
+        if theirs != ours:
+            raise UserError(f"{path.parent} does not fit this adapter: {name} is {theirs} there and {ours} here")
+    return saved
+
+
+class BaseAdapter(ABC):
+    """An `Adapter` for which only `build` need be written. It saves whatever that leaves trainable."""
+
+    mergeable = False
+
+    @abstractmethod
+    def build(self, base: Any) -> Any:
+        """Make `base` trainable, starting as the identity, and return it."""
+
+    def save(self, model: Any, folder: Path) -> None:
+        """Write the trainable parameters."""
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file({name: value.detach().contiguous() for name, value in trainable(model).items()}, folder / _WEIGHTS)
+
+    @torch.no_grad()
+    def load(self, model: Any, folder: Path) -> None:
+        """Read them back."""
+        parameters = trainable(model)
+        for name, value in read_weights(folder / _WEIGHTS, parameters).items():
+            parameters[name].copy_(value)
+
+    def update_norms(self, model: Any) -> dict[str, float] | None:
+        """The update is how far the trainable parameters have moved."""
+        return None

@@ -1,0 +1,116 @@
+"""Settings of each kind of trainable part."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, JsonValue, Tag, field_validator
+
+from grpoflow.config.block import CODE_NAME, Block, default_kind, invalid
+from grpoflow.config.engines import VLLM_RANKS
+from grpoflow.errors import suggest
+
+_POSITION = re.compile(r"all|prefill|first|last|f[1-9]\d*(\+l[1-9]\d*)?|l[1-9]\d*")
+
+
+class AdapterConfig(Block):
+    """What every adapter has."""
+
+    kind: str
+
+    @property
+    def vllm_form(self) -> Literal["lora", "whole"] | None:
+        """How stock vLLM can serve what is saved, if it can."""
+        return None
+
+
+class PositionedConfig(AdapterConfig):
+    """An adapter that can be limited to some tokens."""
+
+    position: str = "all"
+    """The tokens that it acts on: `all`, `prefill` (the prompt's), or the prompt's `first`, `last` or, as in
+    `f7+l7`, first and last few."""
+
+    @field_validator("position")
+    @classmethod
+    def _known(cls, position: str) -> str:
+        if not _POSITION.fullmatch(position):
+            choices = ("all", "prefill", "first", "last", "f7+l7")
+            raise invalid("", f"{position!r:.60} is not known; {suggest(position, choices)}")
+        return position
+
+
+class LoraAdapterConfig(PositionedConfig):
+    """A PEFT LoRA."""
+
+    kind: Literal["lora"] = "lora"
+    rank: int = Field(16, ge=1, le=1024)
+    """The rank of each update."""
+    alpha: int = Field(32, ge=1)
+    """Updates are scaled by `alpha / rank`."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the adapter's input, in the update alone."""
+    target_modules: list[str] | None = Field(None, min_length=1)
+    """The linear layers to adapt, such as `[q_proj, v_proj]`. Unset: all but the output head."""
+
+    @field_validator("target_modules", mode="before", json_schema_input_type=list[str] | str | None)
+    @classmethod
+    def _in_any_order(cls, given: Any) -> Any:
+        names = [given] if isinstance(given, str) else given
+        return None if names == ["all-linear"] else sorted(set(map(str, names))) if isinstance(names, list) else names
+
+    @property
+    def vllm_form(self) -> Literal["lora"] | None:
+        return "lora" if self.position == "all" else None
+
+    @property
+    def vllm_rank(self) -> int | None:
+        """The least of vLLM's ranks that holds this adapter, if any does."""
+        return next((rank for rank in VLLM_RANKS if rank >= self.rank), None)
+
+
+class FullAdapterConfig(AdapterConfig):
+    """Every weight is trained."""
+
+    kind: Literal["full"]
+
+    @property
+    def vllm_form(self) -> Literal["whole"]:
+        return "whole"
+
+
+class ReftAdapterConfig(PositionedConfig):
+    """Low-rank edits to the output of transformer blocks."""
+
+    kind: Literal["loreft", "direft"]
+    rank: int = Field(4, ge=1, le=1024)
+    """The rank of each edit."""
+    layers: list[int] | None = Field(None, min_length=1)
+    """The blocks to edit, counted from 0. `all` or unset: every one."""
+
+    @field_validator("layers", mode="before", json_schema_input_type=list[int] | Literal["all"] | None)
+    @classmethod
+    def _all(cls, given: Any) -> Any:
+        return None if given == "all" else given
+
+
+class CustomAdapterConfig(AdapterConfig):
+    """An adapter of your own, with `kind: file.py:Class`."""
+
+    kind: str = Field(pattern=CODE_NAME)
+    options: dict[str, JsonValue] = {}
+    """Keyword arguments for the class."""
+
+
+def _variant(block: Any) -> Any:
+    kind = block.get("kind") if isinstance(block, dict) else getattr(block, "kind", None)
+    return {"loreft": "reft", "direft": "reft"}.get(str(kind), "file.py:Class" if ".py:" in str(kind) else kind)
+
+
+AnyAdapterConfig = Annotated[
+    Annotated[LoraAdapterConfig, Tag("lora")]
+    | Annotated[FullAdapterConfig, Tag("full")]
+    | Annotated[ReftAdapterConfig, Tag("reft")]
+    | Annotated[CustomAdapterConfig, Tag("file.py:Class")],
+    Discriminator(_variant),
+    default_kind("lora"),
+]

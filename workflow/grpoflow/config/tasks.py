@@ -1,0 +1,278 @@
+"""Settings of each kind of task."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from grpoflow.config.block import CODE_NAME, Block, default_kind, invalid
+from grpoflow.config.engines import EngineConfig
+from grpoflow.errors import suggest
+
+_PROMPT = ("prompt", "messages", "question", "problem")
+_MATH = ("answer", "solution", "ground_truth", "reward_model")
+_CODE = ("text", "test_list", "tests", "test", "entry_point", "test_setup_code", "test_imports", "task_id")
+_CONSTRAINTS = ("instruction_id_list", "kwargs", "ground_truth")
+# What the tables call something else. A user's function of such a name gets the channel `<name>_fn`.
+_TAKEN = re.compile(
+    r"arm|seed|step|id|prompt_id|sample|completion|response|gate(_.*)?|tokens|truncated|policy_version|advantage|"
+    r"reward|loss|entropy|kl|clip_ratio|grad_norm|learning_rate|logprob_gap|unjudged|(.*_)?seconds|(raw|tied)_.*",
+    re.IGNORECASE,
+)
+
+
+class HubData(Block):
+    """A data set on the Hugging Face Hub. It is downloaded once for a study."""
+
+    hub: str = Field(min_length=1)
+    """Its name, such as `openai/gsm8k`."""
+    config: str | None = None
+    """Its configuration, if it has several."""
+    split: str | None = None
+    """The one split to read. Unset: its train, validation and test splits, as such."""
+    revision: str | None = None
+    """A branch, tag or commit."""
+
+
+Source = str | HubData
+
+
+class SandboxConfig(Block):
+    """Where the policy's code runs: in bubblewrap, with no network and no view of your files."""
+
+    enabled: bool = True
+    """`false` runs the code with your own rights. Do that only on a machine that you can lose."""
+    timeout: float = Field(10.0, gt=0)
+    """Seconds for all of a candidate's tests."""
+    memory_mb: int = Field(1024, ge=128)
+    """Memory for a candidate."""
+
+
+class TaskConfig(Block):
+    """What every task has."""
+
+    #: The columns that the task can read. Those of `PROMPT` say what is asked, and a row needs one.
+    PROMPT: ClassVar[tuple[str, ...]] = _PROMPT
+    COLUMNS: ClassVar[tuple[str, ...]] = ()
+    #: The task's own channels with their default weights, the main one first.
+    CHANNELS: ClassVar[dict[str, float]] = {"correctness": 1.0}
+    #: The metric that contrasts go by, unless the study names another.
+    METRIC: ClassVar[str] = "accuracy"
+    #: Whether the guardrail goes by gates and diversity, and not by the main channel.
+    HAS_GATES: ClassVar[bool] = False
+    #: Whether scoring needs a completion's token ids.
+    READS_TOKENS: ClassVar[bool] = False
+
+    kind: str
+    data: list[Source] = Field(min_length=1)
+    """A file, a saved `datasets` folder, a `hub` block, or a list of these."""
+    test_data: list[Source] = []
+    """The test split, given like `data`. Unset: it is taken from `data`."""
+    columns: dict[str, str] = {}
+    """The file's own names for columns, as in `{prompt: premise}`."""
+    max_rows: int | None = Field(None, ge=3)
+    """Use a fixed sample of this many prompts. Held-out splits that the files publish stay whole."""
+    validation_share: float = Field(0.1, gt=0, le=0.45)
+    """The share of prompts held out for evaluating checkpoints."""
+    test_share: float = Field(0.1, gt=0, le=0.45)
+    """The share of prompts held out as the test split."""
+    system: str | None = None
+    """The system message, for rows that bring none. `null` sends none."""
+    template: str = "{prompt}"
+    """The user message. `{prompt}` stands for the row's prompt. The default is not applied to chat rows."""
+    thinking: bool = False
+    """Let a model whose chat template has a thinking mode, such as Qwen3, think first."""
+    max_prompt_tokens: int = Field(1024, ge=1)
+    """Longer prompts are dropped and named, as are those that leave no room in the model's context."""
+
+    @field_validator("data", "test_data", mode="before", json_schema_input_type=Source | list[Source] | None)
+    @classmethod
+    def _sources(cls, given: Any) -> list[Source]:
+        sources = given if isinstance(given, list) else [] if given is None else [given]
+        if not all(isinstance(source, str | dict | HubData) and source for source in sources):
+            raise invalid("", "should be a path, a block such as {hub: openai/gsm8k}, or a list of these")
+        return [HubData.model_validate(source) if isinstance(source, dict) else source for source in sources]
+
+    @model_validator(mode="after")
+    def _names_are_known(self) -> Self:
+        if "{prompt}" not in self.template:
+            raise invalid("template", "must contain {prompt}")
+        known = {*self.PROMPT, *self.COLUMNS, "split"}
+        if self.kind != "custom" and (unknown := sorted(self.columns.keys() - known)):
+            raise invalid(f"columns.{unknown[0]}", f"the task reads no such column; {suggest(unknown[0], known)}")
+        return self
+
+    def instruction(self, prompt: str, chat: bool = False) -> str:
+        """The user message for a row's prompt. A chat row is taken to say all that it needs to."""
+        default = type(self).model_fields["template"].default
+        return prompt if chat and self.template == default else self.template.replace("{prompt}", prompt)
+
+    @property
+    def channels(self) -> dict[str, float]:
+        """The task's own channels and their weights, unless `reward` sets others."""
+        return self.CHANNELS
+
+    @property
+    def data_name(self) -> str:
+        """`data`, for a message."""
+        return ", ".join(source if isinstance(source, str) else source.hub for source in self.data)
+
+
+class StoryTaskConfig(TaskConfig):
+    """Short stories, scored by gates, a judge and diversity."""
+
+    PROMPT = ("prompt", "messages")
+    CHANNELS = {"quality": 1.0, "deviation": 0.0, "coverage": 0.0}
+    METRIC = "deviation"
+    HAS_GATES = True
+
+    kind: Literal["story"] = "story"
+    system: str | None = "You write very short stories."
+    template: str = "Write a story in three sentences about this: {prompt}"
+    min_words: int = Field(25, ge=1)
+    """A story with fewer words fails the `too_short` gate."""
+    min_sentences: int = Field(2, ge=0)
+    """A story with fewer sentences fails the `too_short` gate."""
+
+
+class MathTaskConfig(TaskConfig):
+    """Problems with a final answer."""
+
+    COLUMNS = _MATH
+
+    kind: Literal["math"]
+    template: str = "{prompt}\n\nThink step by step, and put the final answer in \\boxed{}."
+
+
+class InstructionsTaskConfig(TaskConfig):
+    """Prompts with constraints that a program can check."""
+
+    COLUMNS = _CONSTRAINTS
+
+    kind: Literal["instructions"]
+
+
+class CountdownTaskConfig(TaskConfig):
+    """Reach a target from some numbers."""
+
+    PROMPT = ("nums", "numbers")
+    COLUMNS = ("target",)
+    CHANNELS = {"correctness": 1.0, "format": 0.1}
+
+    kind: Literal["countdown"]
+    template: str = (
+        "{prompt} Use each number exactly once, with + - * / and brackets. Think inside <think></think>, then "
+        "give the expression alone inside <answer></answer>."
+    )
+
+
+class SandboxedTaskConfig(TaskConfig):
+    """A task whose rows may call for running code."""
+
+    sandbox: SandboxConfig = SandboxConfig()
+
+
+class CodeTaskConfig(SandboxedTaskConfig):
+    """Python that must pass tests."""
+
+    PROMPT = (*_PROMPT, "text")
+    COLUMNS = _CODE
+
+    kind: Literal["code"]
+    template: str = "{prompt}\n\nAnswer with Python in one code block."
+    mbpp_splits: bool = False
+    """Split by MBPP's published ranges of `task_id`: test 11 to 510, validation 511 to 600, and else train."""
+
+
+class MixedTaskConfig(SandboxedTaskConfig):
+    """Rows from several sources, each checked by its own verifier."""
+
+    COLUMNS = (*_MATH, *_CODE, *_CONSTRAINTS, "dataset", "data_source")
+
+    kind: Literal["mixed"]
+    verifiers: dict[str, Literal["math", "instructions", "code"]] = {}
+    """The verifier of each further value of `dataset`. `gsm8k`, `math`, `ifeval` and `code` are known."""
+
+
+class FrozenConfig(Block):
+    """The model that answers under the policy's system prompts. It is never trained."""
+
+    model: str | None = Field(None, min_length=1)
+    """Named like `model`. Unset: the policy's base model."""
+    engine: EngineConfig = EngineConfig(kind="torch")
+    """What samples it, with the settings of `engine`. Unset: torch."""
+    max_tokens: int = Field(256, ge=1)
+    """The cap on an answer."""
+    temperature: float = Field(0.2, gt=0, le=2)
+    """Its temperature. A group's answers share their random numbers, so that only the prompts differ."""
+
+    @model_validator(mode="after")
+    def _gets_no_weights(self) -> Self:
+        if self.engine.sync != "auto":
+            raise invalid("engine.sync", "does nothing, since this model's weights never change")
+        if self.engine.own_gpus:
+            raise invalid("engine.kind", "a frozen model's server must be your own; give its url, or use vllm")
+        return self
+
+
+class PromptopsTaskConfig(SandboxedTaskConfig):
+    """The policy writes a system prompt, under which a frozen model answers."""
+
+    COLUMNS = ("type", "answer", "tests", "schema", "expected")
+    CHANNELS = {"correctness": 1.0, "format": 0.1, "brevity": 0.1}
+
+    kind: Literal["promptops"]
+    system: str | None = "You write system prompts for another language model."
+    template: str = (
+        "{prompt}\n\nWrite a short system prompt that will make the other model solve this task in that format. "
+        "Do not solve it yourself. Reply with the system prompt alone."
+    )
+    frozen: FrozenConfig = FrozenConfig()
+    brief_words: int = Field(60, ge=1)
+    """`brevity` is 1 up to this many words, and then this over the prompt's words."""
+
+
+class CustomTaskConfig(TaskConfig):
+    """Any prompts, with reward functions of your own."""
+
+    METRIC = "reward"
+    READS_TOKENS = True
+
+    kind: Literal["custom"]
+    reward: dict[str, float] = Field(min_length=1)
+    """`file.py:function`, a list of those, or a mapping from each to its weight."""
+
+    @field_validator("reward", mode="before", json_schema_input_type=str | list[str] | dict[str, float])
+    @classmethod
+    def _weighted(cls, given: Any) -> Any:
+        names = [given] if isinstance(given, str) else given
+        if not isinstance(names, list | dict) or not all(re.fullmatch(CODE_NAME, str(name)) for name in names):
+            raise invalid("", "should be file.py:function, a list of those, or a mapping from each to its weight")
+        channels = [channel_of(name).casefold() for name in names]
+        if len(set(channels)) < len(channels):
+            raise invalid("", "two functions have the same name, and each needs a column of its own")
+        return dict.fromkeys(names, 1.0) if isinstance(names, list) else names
+
+    @property
+    def channels(self) -> dict[str, float]:
+        return {channel_of(name): weight for name, weight in self.reward.items()}
+
+
+def channel_of(function: str) -> str:
+    """The channel of `file.py:function`."""
+    name = function.rpartition(":")[2]
+    return f"{name}_fn" if _TAKEN.fullmatch(name) else name
+
+
+AnyTaskConfig = Annotated[
+    StoryTaskConfig
+    | MathTaskConfig
+    | CodeTaskConfig
+    | InstructionsTaskConfig
+    | MixedTaskConfig
+    | CountdownTaskConfig
+    | PromptopsTaskConfig
+    | CustomTaskConfig,
+    Field(discriminator="kind"),
+    default_kind("story"),
+]

@@ -1,0 +1,94 @@
+"""A task's rows as examples, each with its place and any published split."""
+
+import json
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpoflow.config.hashing import digest
+from grpoflow.config.tasks import Source, TaskConfig
+from grpoflow.core.records import Example
+from grpoflow.core.store import Store
+from grpoflow.data.hub import SPLIT_NAMES, hub_cells
+from grpoflow.data.rows import Row
+from grpoflow.data.tables import named, read_rows
+from grpoflow.errors import UserError, suggest
+
+Prompt = str | list[dict[str, str]]
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What a task makes of a row. It raises ValueError, with the cause, for one that it cannot read."""
+
+    prompt: Prompt
+    reference: Mapping[str, Any] | None = None
+    split: str | None = None
+
+
+Reader = Callable[[Row], Reading]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """An example, where it stands, and its split. Rows of `test_data` have the split `test_data`."""
+
+    example: Example
+    place: str
+    split: str
+
+
+def prompt_of(row: Row, *columns: str) -> Prompt:
+    """A cell that holds text or a chat."""
+    chat = row.chat(*columns)
+    return row.text(*columns) if chat is None else chat
+
+
+def example_of(prompt: Prompt, reference: Mapping[str, Any] | None = None) -> Example:
+    """The id ignores case, spacing, Unicode form and system messages, so that no copy of a prompt is held out."""
+    text, messages = prompt, ""
+    if not isinstance(text, str):
+        turns = [turn for turn in text if turn["role"] != "system"]
+        text = "\n\n".join(turn["content"] if len(turns) == 1 else "{role}: {content}".format(**turn) for turn in turns)
+        messages = json.dumps(prompt)
+    normal = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return Example(digest(normal)[:16], text, messages, "" if reference is None else json.dumps(reference, default=str))
+
+
+def read(row: Row, reader: Reader) -> tuple[Example, str | None]:
+    """A row's example, and the split that its task gives it."""
+    try:
+        reading = reader(row)
+    except ValueError as error:
+        raise UserError(f"{row.place}: {error}") from None
+    return example_of(reading.prompt, reading.reference), reading.split
+
+
+def read_entries(store: Store, task: TaskConfig, reader: Reader, source: Source, held_out: bool) -> Iterator[Entry]:
+    """Every row of one source, unfiltered. A held-out file need not have the columns that `columns` maps."""
+    known = (*task.PROMPT, *task.COLUMNS, "split")
+    if isinstance(source, str):
+        rows = read_rows(Path(source), known, task.columns, not held_out)
+    else:
+        rows = named(source.hub, hub_cells(source, store.download(source)), known, task.columns, not held_out)
+    for row in rows:
+        example, split = read(row, reader)
+        name = row.text("split").lower() if row.has("split") else split or "train"
+        if name not in SPLIT_NAMES and not held_out:
+            raise UserError(f"{row.place}: unknown split {name!r}; {suggest(name, SPLIT_NAMES)}")
+        if not held_out:
+            yield Entry(example, row.place, SPLIT_NAMES[name])
+        elif name == "test" or not (row.has("split") and _has_several_splits(source)):
+            yield Entry(example, row.place, "test_data")
+
+
+def _has_several_splits(source: Source) -> bool:
+    """Whether `test_data` may be a whole data set, of which only the test split is meant."""
+    return (Path(source) / "dataset_dict.json").exists() if isinstance(source, str) else source.split is None
+
+
+def sources_of(task: TaskConfig) -> list[tuple[Source, bool]]:
+    """Each of a task's sources, and whether it is held out."""
+    return [*((source, False) for source in task.data), *((source, True) for source in task.test_data)]

@@ -1,0 +1,60 @@
+"""Builds an arm's task with all that it must be handed, for training, evaluation and `grpoflow score`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from grpoflow.config.settings import Arm
+from grpoflow.config.tasks import PromptopsTaskConfig
+from grpoflow.config.training import TrainConfig
+from grpoflow.core.interfaces import Task
+from grpoflow.core.store import Store
+from grpoflow.judge import Caller, Judge, build_judge
+from grpoflow.models.fetch import locate
+from grpoflow.tasks import task_class
+from grpoflow.tasks.base import Respond, Tools
+from grpoflow.tasks.checked import build_checker
+
+
+def judge_of(store: Store, arm: Arm, caller: Caller) -> Judge | None:
+    """The judge of `arm`, or of one of its `opinions`, if it uses one."""
+    return build_judge(store, arm.judge, caller) if arm.uses_judge else None
+
+
+@contextmanager
+def open_task(store: Store, arm: Arm, judge: Judge | None, caller: Caller) -> Iterator[Task]:
+    """The task of `arm`, or of one of its `opinions`. Its workers and engines end with the block."""
+    with ExitStack() as stack:
+        embed = None
+        if arm.uses_embedder:
+            from grpoflow.models.embedder import load_embedder
+
+            embed = load_embedder(locate(store, arm.embedder).folder).embed
+        checker = stack.enter_context(closing(build_checker(arm.task)))
+        respond = _frozen(store, arm, caller, stack)
+        yield task_class(arm.task)(arm, Tools(judge, embed, checker, respond, store.study.code, caller.stage == "eval"))
+
+
+def _frozen(store: Store, arm: Arm, caller: Caller, stack: ExitStack) -> Respond | None:
+    if not isinstance(arm.task, PromptopsTaskConfig):
+        return None
+    from grpoflow.engines.choice import Setting, build_engine, choose
+    from grpoflow.engines.frozen import FrozenModel
+    from grpoflow.models import loading
+    from grpoflow.models.renderer import Renderer
+
+    config, source = arm.task.frozen, locate(store, arm.frozen_model or arm.model)
+    settings = TrainConfig(dtype=arm.train.dtype, trust_remote_code=arm.train.trust_remote_code)
+    renderer = Renderer(source, None, settings.trust_remote_code)
+    longest = 2 * (arm.task.max_prompt_tokens + arm.train.max_tokens) + config.max_tokens  # the tokenizers may differ
+    log_file = store.study.results / "logs" / "vllm" / f"frozen.{caller.stage}.{caller.arm}-seed-{caller.seed}.log"
+    setting = Setting(
+        source,
+        settings,
+        lambda: loading.load_causal_lm(source, settings),
+        min(longest, renderer.context or longest),
+        log_file,
+        shares_gpu=caller.stage == "train",
+    )
+    choice = choose(config.engine, None, loading.device().type == "cuda")
+    engine = stack.enter_context(closing(build_engine(config.engine, choice, setting)))
+    return FrozenModel(engine, renderer, config).respond

@@ -1,0 +1,78 @@
+"""What the tasks have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, TypeVar
+
+from grpoflow.config.settings import Arm
+from grpoflow.core.records import Completion, Example, Floats, Group, GroupScore
+from grpoflow.data.entries import Reading
+from grpoflow.data.rows import Row
+from grpoflow.judge import Judge
+from grpoflow.tasks.opinions import Opinions
+from grpoflow.verifiers import Checker
+
+T = TypeVar("T")
+
+#: A frozen model's answer to each (system prompt or None, question).
+Respond = Callable[[Sequence[tuple[str | None, str]]], list[Completion]]
+
+
+@dataclass(frozen=True)
+class Tools:
+    """What a task is handed. Each is there if the arm's settings call for it."""
+
+    judge: Judge | None = None
+    embed: Callable[[Sequence[str]], Floats] | None = None
+    checker: Checker | None = None
+    respond: Respond | None = None
+    code: Mapping[str, str] = field(default_factory=dict)
+    evaluating: bool = False
+
+
+class BaseTask(ABC):
+    """A `Task` that gives its own channels, to which a judge's and the diversity channels are added as asked."""
+
+    def __init__(self, arm: Arm, tools: Tools) -> None:
+        self.arm, self.tools = arm, tools
+        self._opinions = Opinions(arm, tools.judge, tools.embed) if tools.judge or tools.embed else None
+
+    @staticmethod
+    @abstractmethod
+    def read(row: Row, config: Any) -> Reading:
+        """A row's prompt, and what its completions are checked against."""
+
+    @abstractmethod
+    def own_scores(self, groups: Sequence[Group], step: int | None) -> list[GroupScore]:
+        """The task's own channels, measures and gates."""
+
+    def is_fit(self, example: Example, completion: Completion) -> bool:
+        """Whether a completion is worth a judge's time. One that is not gets the lowest added channels."""
+        return not completion.truncated and bool(completion.answer)
+
+    def expect(self, example: Example, completion: Completion, step: int | None) -> None:
+        if self.tools.judge and self.is_fit(example, completion):
+            self.tools.judge.expect((example.prompt, completion.answer), step)
+
+    def score(self, groups: Sequence[Group], step: int | None) -> list[GroupScore]:
+        scores = self.own_scores(groups, step)
+        if not self._opinions:
+            return scores
+        fit = [[self.is_fit(group.example, completion) for completion in group.completions] for group in groups]
+        return [
+            replace(
+                own,
+                channels=own.channels | added.channels,
+                values=added.values | own.values,
+                metrics=added.metrics | own.metrics,
+            )
+            for own, added in zip(scores, self._opinions.score(groups, fit, scores, step), strict=True)
+        ]
+
+
+def regroup(groups: Sequence[Group], flat: Iterable[T]) -> Iterator[tuple[Group, list[T]]]:
+    """Deal one item per completion back to the groups."""
+    items = iter(flat)
+    return ((group, list(islice(items, len(group.completions)))) for group in groups)

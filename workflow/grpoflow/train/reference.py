@@ -1,0 +1,33 @@
+"""The policy that the KL penalty pulls towards."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from grpoflow.adapters.base import trainable
+
+
+class Reference:
+    """A teacher, or else the policy with the trainable weights that it has now. The base is not copied."""
+
+    def __init__(self, policy: Any, teacher: Any = None) -> None:
+        self.teacher, self._policy = teacher, policy
+        self._start = {} if teacher else {name: value.detach().clone() for name, value in trainable(policy).items()}
+
+    @contextmanager
+    def model(self) -> Iterator[Any]:
+        """The reference, with no dropout, for as long as the block lasts."""
+        if self.teacher:
+            yield self.teacher
+            return
+        self._exchange()
+        self._policy.eval()
+        try:
+            yield self._policy
+        finally:
+            self._policy.train()
+            self._exchange()
+
+    def _exchange(self) -> None:
+        for name, parameter in trainable(self._policy).items():
+            parameter.data, self._start[name] = self._start[name], parameter.data
