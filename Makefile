@@ -23,7 +23,8 @@ lint: .venv/.dev
 	$(BIN)/snakemake --lint
 
 bench: .venv/.dev
-	$(BIN)/python benchmarks/ledger.py
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+	for name in start ledger report; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 settings: .venv/.requirements
 	$(BIN)/python scripts/write_settings.py

@@ -1,5 +1,5 @@
 # For `snakemake --sdm conda`. Snakemake copies this file away, so it repeats requirements.txt.
-channels: [conda-forge, nodefaults]
+channels: [conda-forge]
 dependencies:
   - python=3.11
   - pip

@@ -1,5 +1,7 @@
 """The renderer, the embedder and the torch engine."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from transformers import GenerationConfig
 
 import tiny
 from grpoflow.adapters import build_adapter
-from grpoflow.config.adapters import LoraAdapterConfig
+from grpoflow.config.adapters import FullAdapterConfig, LoraAdapterConfig
 from grpoflow.config.tasks import StoryTaskConfig
 from grpoflow.config.training import TrainConfig
 from grpoflow.core.records import Policy, Request, Sample, Sampling
@@ -23,9 +25,9 @@ REQUESTS = [Request(prompt, seed) for prompt in ((9,), (7, 8, 9, 10, 11), (12, 1
 TASK = StoryTaskConfig(data="unused", system=None, template="{prompt}")
 
 
-def trained(folder, architecture):
+def trained(folder, architecture, config=None):
     """A tiny model whose adapter is not the identity."""
-    adapter = build_adapter(LoraAdapterConfig(rank=2), None, {})
+    adapter = build_adapter(config or LoraAdapterConfig(rank=2), None, {})
     model = adapter.build(load_causal_lm(fetch(str(tiny.make_policy(folder, architecture))), TrainConfig())).eval()
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
@@ -33,8 +35,8 @@ def trained(folder, architecture):
     return model, adapter
 
 
-def generate(model, adapter, requests, sampling=SAMPLING, batch_size=64):
-    engine = TorchEngine(model, adapter, batch_size)
+def generate(model, adapter, requests, sampling=SAMPLING, batch_size=64, graphs=False):
+    engine = TorchEngine(model, adapter, batch_size, graphs)
     return sorted(engine.generate(requests, Policy(0), sampling), key=lambda sample: sample.index)
 
 
@@ -43,10 +45,14 @@ def plain_logprobs(model, ids):
         return (model(torch.tensor([ids], device=model.device)).logits[0].cpu() / SAMPLING.temperature).log_softmax(-1)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2"])
-def test_log_probs_equal_a_plain_forward_pass(tmp_path, architecture):
-    model, adapter = trained(tmp_path, architecture)
-    samples = generate(model, adapter, REQUESTS)
+FAST = list(itertools.product(["llama", "qwen3"], [None, FullAdapterConfig(kind="full")], ["fused", "graphed"]))
+
+
+@pytest.mark.parametrize(("architecture", "config", "path"), [*FAST, ("gpt2", None, "general")])
+def test_log_probs_equal_a_plain_forward_pass(tmp_path, architecture, config, path):
+    model, adapter = trained(tmp_path, architecture, config)
+    assert TorchEngine(model, adapter, 1, path == "graphed").path == path
+    samples = generate(model, adapter, REQUESTS, batch_size=9, graphs=path == "graphed")
     assert {sample.truncated for sample in samples} == {True, False}
     for request, sample in zip(REQUESTS, samples, strict=True):
         expected = plain_logprobs(model, [*request.prompt_ids, *sample.token_ids])[len(request.prompt_ids) - 1 : -1]
@@ -63,8 +69,9 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(tmp_path):
     assert len({tuple(tokens) for tokens in together[:5]}) == 5
 
 
-def test_tokens_follow_the_tempered_distribution(tmp_path):
-    model, adapter = trained(tmp_path, "llama")
+@pytest.mark.parametrize(("architecture", "config"), [case[:2] for case in FAST[::2]])
+def test_tokens_follow_the_tempered_distribution(tmp_path, architecture, config):
+    model, adapter = trained(tmp_path, architecture, config)
     requests = [Request((7, 8), seed) for seed in range(6000)]
     samples = generate(model, adapter, requests, Sampling(1, SAMPLING.temperature, frozenset()), 1000)
     expected = plain_logprobs(model, [7, 8])[-1].double().softmax(-1).numpy()

@@ -13,7 +13,7 @@ VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 _LAUNCH = {"python", "args", "memory_share", "start_timeout"}
 _USED_BY = {
-    "torch": set(),
+    "torch": {"cuda_graphs"},
     "auto": _LAUNCH | {"timeout"},
     "vllm": _LAUNCH | {"timeout"},
     "server": _LAUNCH | {"timeout", "gpus"},
@@ -29,6 +29,8 @@ class EngineConfig(Block):
     further GPUs, or at `url`. `auto` takes `vllm` where there is a GPU and it can serve the adapter."""
     batch_size: int = Field(64, ge=1)
     """The most completions sampled at once."""
+    cuda_graphs: bool = False
+    """With `torch`, replay each decoding step as a CUDA graph. The capture has never run on a GPU."""
     sync: Sync = "auto"
     """How the trainer's weights reach the sampler. `auto` takes `shared` for torch and `lora_swap` for vLLM."""
     sync_every: int = Field(3, ge=1)

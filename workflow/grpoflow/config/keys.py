@@ -32,7 +32,7 @@ _ROW_SETTINGS = {
     "verifiers",
 }
 _PROMPT_SETTINGS = {"kind", "system", "template", "thinking"}
-_ENGINE_SETTINGS, _SYNC_SETTINGS = {"kind", "batch_size", "args"}, {"sync", "sync_every"}
+_ENGINE_SETTINGS, _SYNC_SETTINGS = {"kind", "batch_size", "args", "cuda_graphs"}, {"sync", "sync_every"}
 _VERDICT_SETTINGS = {"model", "structured", "temperature", "max_tokens", "max_tokens_field", "extra"}
 
 

@@ -142,6 +142,8 @@ class Arm(Block):
         for name, wanted in (("resources.shard", resources.shard), ("train.load_in_4bit", train.load_in_4bit)):
             if wanted and self.adapter.kind == "full":
                 raise invalid(name, "acts on frozen weights, and a full adapter leaves none")
+        if resources.shard and self.engine.cuda_graphs:
+            raise invalid("engine.cuda_graphs", "needs whole weights, which resources.shard splits up")
         if resources.shard and train.load_in_4bit:
             raise invalid("resources.shard", "cannot split 4-bit weights")
         if self.teacher and not train.beta:

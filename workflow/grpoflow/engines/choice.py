@@ -103,7 +103,7 @@ def build_engine(config: EngineConfig, choice: Choice, setting: Setting) -> Engi
     if choice.kind == "torch":
         from grpoflow.engines.torch_engine import TorchEngine
 
-        return TorchEngine(setting.model(), setting.adapter, config.batch_size)
+        return TorchEngine(setting.model(), setting.adapter, config.batch_size, config.cuda_graphs)
     from grpoflow.engines.vllm_engine import VllmEngine
 
     return VllmEngine(config, setting)

@@ -1,4 +1,4 @@
-"""Decoding for Llama and Qwen on a CPU, where a step's time goes to reading weights and to Python."""
+"""Decoding for Llama and Qwen, where a step's time goes to reading weights and to Python."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ def can_fuse(model: Any) -> bool:
     """Whether `FusedDecoder` gives this model's logits."""
     on_cpu = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
     whole = all(type(parameter) is torch.nn.Parameter for parameter in model.parameters())  # not sharded or quantised
-    return bool(on_cpu and whole and is_plain_decoder(model) and model.config.hidden_act == "silu")
+    return bool(on_cpu and whole and model.dtype == torch.float32 and is_plain_decoder(model))
 
 
 def _product(*layers: Any) -> Callable[[Tensor], Tensor]:
@@ -32,31 +32,33 @@ def _norm(module: Any, x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], module.weight, module.variance_epsilon)
 
 
-class _Block:
+class Block:
     """One transformer block, with a cache that is allocated once for a batch."""
 
-    def __init__(self, layer: Any, config: Any) -> None:
+    def __init__(self, layer: Any, config: Any, product: Callable[..., Callable[[Tensor], Tensor]]) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self._layer, self._attention = layer, attention
         self._heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
-        self._qkv = _product(attention.q_proj, attention.k_proj, attention.v_proj)
-        self._out = _product(attention.o_proj)
-        self._gate_up = _product(mlp.gate_proj, mlp.up_proj)
-        self._down = _product(mlp.down_proj)
+        self._qkv = product(attention.q_proj, attention.k_proj, attention.v_proj)
+        self._out = product(attention.o_proj)
+        self._gate_up = product(mlp.gate_proj, mlp.up_proj)
+        self._down = product(mlp.down_proj)
         self.cache_2BHLD = torch.empty(0)
 
     def allocate(self, rows: int, length: int) -> None:
-        self.cache_2BHLD = torch.zeros(2, rows, self._heads[1], length, self._attention.head_dim)
+        self.cache_2BHLD = self._layer.input_layernorm.weight.new_zeros(
+            2, rows, self._heads[1], length, self._attention.head_dim
+        )
 
-    def __call__(self, x_BTE: Tensor, cos: Tensor, signed_sin: Tensor, visible_B1TL: Tensor) -> Tensor:
+    def __call__(self, x_BTE: Tensor, cos: Tensor, signed_sin: Tensor, visible_B1TL: Tensor, slots_T: Tensor) -> Tensor:
         (rows, tokens, _), seen, size = x_BTE.shape, visible_B1TL.shape[-1], self._attention.head_dim
         heads = self._qkv(_norm(self._layer.input_layernorm, x_BTE)).view(rows, tokens, -1, size).transpose(1, 2)
         q, k, v = heads.split(self._heads, dim=1)
         if hasattr(self._attention, "q_norm"):
             q, k = _norm(self._attention.q_norm, q), _norm(self._attention.k_norm, k)
         q, k = (torch.addcmul(part * cos, part.roll(size // 2, dims=-1), signed_sin) for part in (q, k))
+        self.cache_2BHLD.index_copy_(3, slots_T, torch.stack([k, v]))
         keys, values = self.cache_2BHLD[:, :, :, :seen]
-        keys[:, :, -tokens:], values[:, :, -tokens:] = k, v
         if tokens == 1:  # the query heads that share a key head read its cache together
             q = q.reshape(rows, self._heads[1], -1, size)
         mixed = F.scaled_dot_product_attention(q, keys, values, visible_B1TL, enable_gqa=True)
@@ -69,10 +71,10 @@ class FusedDecoder:
     """A `Decoder` for the weights as they are when it is made. It holds a second copy of them."""
 
     @torch.no_grad()
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, product: Callable[..., Callable[[Tensor], Tensor]] = _product) -> None:
         self._body = model.get_decoder()
-        self._blocks = [_Block(layer, model.config) for layer in self._body.layers]
-        self._head = _product(model.get_output_embeddings())
+        self._blocks = [Block(layer, model.config, product) for layer in self._body.layers]
+        self._head = product(model.get_output_embeddings())
 
     def start(self, ids_BT: Tensor, mask_BT: Tensor, new_tokens: int) -> Tensor:
         self._mask, self._seen = F.pad(mask_BT, (0, new_tokens), value=1).bool(), 0
@@ -81,21 +83,28 @@ class FusedDecoder:
         return self._forward(ids_BT)
 
     def select(self, rows: Tensor) -> None:
-        self._mask = self._mask[rows]
+        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
+        shrinks, self._mask = len(rows) <= len(self._mask), self._mask[rows]
         for block in self._blocks:
-            block.cache_2BHLD = block.cache_2BHLD.index_select(1, rows)
+            cache = block.cache_2BHLD
+            if shrinks:  # only the rows that change places are copied
+                cache[:, moved] = cache[:, rows[moved]]
+            block.cache_2BHLD = cache[:, : len(rows)] if shrinks else cache.index_select(1, rows)
 
     def step(self, ids_B: Tensor) -> Tensor:
         return self._forward(ids_B[:, None])
 
     def _forward(self, ids_BT: Tensor) -> Tensor:
         before, self._seen = self._seen, self._seen + ids_BT.shape[1]
-        mask_BL = self._mask[:, : self._seen]
-        causal_TL = torch.ones(ids_BT.shape[1], self._seen, dtype=torch.bool).tril(before)
+        return self._read(ids_BT, self._mask[:, : self._seen], torch.arange(before, self._seen, device=ids_BT.device))
+
+    def _read(self, ids_BT: Tensor, mask_BL: Tensor, slots_T: Tensor) -> Tensor:
+        """Put tokens into these slots of the cache, and attend over its first L."""
+        causal_TL = torch.arange(mask_BL.shape[1], device=slots_T.device) <= slots_T[:, None]
         x_BTE = self._body.embed_tokens(ids_BT)
-        cos, sin = (part[:, None] for part in self._body.rotary_emb(x_BTE, positions_of(mask_BL)[:, before:]))
+        cos, sin = (part[:, None] for part in self._body.rotary_emb(x_BTE, positions_of(mask_BL)[:, slots_T]))
         first, second = sin.chunk(2, dim=-1)
-        context = (cos, torch.cat([-first, second], dim=-1), mask_BL[:, None, None] & causal_TL)
+        context = (cos, torch.cat([-first, second], dim=-1), mask_BL[:, None, None] & causal_TL, slots_T)
         for block in self._blocks:
             x_BTE = block(x_BTE, *context)
         return self._head(_norm(self._body.norm, x_BTE[:, -1]))

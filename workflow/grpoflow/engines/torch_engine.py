@@ -1,7 +1,7 @@
 """Samples from any transformers causal model, with a seed per sample."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +13,32 @@ from grpoflow.core.interfaces import Adapter
 from grpoflow.core.records import Diverged, Policy, Request, Sample, Sampling
 from grpoflow.engines.decoders import Decoder, GeneralDecoder
 from grpoflow.engines.fused import FusedDecoder, can_fuse
+from grpoflow.engines.graphed import GraphedDecoder
+from grpoflow.errors import UserError
+from grpoflow.models.loading import is_plain_decoder
 
 log = logging.getLogger(__name__)
+
+_DECODERS: dict[str, Callable[[Any], Decoder]] = {
+    "general": GeneralDecoder,
+    "fused": FusedDecoder,
+    "graphed": GraphedDecoder,
+}
 
 
 class TorchEngine:
     """Reads each distinct prompt once, and drops rows from the batch as they finish."""
 
-    def __init__(self, model: Any, adapter: Adapter | None, batch_size: int) -> None:
+    def __init__(self, model: Any, adapter: Adapter | None, batch_size: int, graphs: bool = False) -> None:
         self._model = model
         self._adapter = adapter
         self._batch_size = batch_size
         self._loaded: Path | None = None
-        self.fused = (adapter is None or adapter.mergeable) and can_fuse(model)
-        log.info("sampling on %s, by the %s path", model.device, "fused" if self.fused else "general")
+        plain = adapter is None or adapter.mergeable
+        if graphs and not (plain and is_plain_decoder(model)):
+            raise UserError("engine.cuda_graphs: needs a Llama or Qwen model, with a full adapter or an ordinary LoRA")
+        self.path = "graphed" if graphs else "fused" if plain and can_fuse(model) else "general"
+        log.info("sampling on %s, by the %s path", model.device, self.path)
 
     def generate(self, requests: Sequence[Request], policy: Policy, sampling: Sampling) -> Iterator[Sample]:
         """Yield each completion as it finishes."""
@@ -36,7 +48,7 @@ class TorchEngine:
         was_training = self._model.training
         self._model.eval()
         try:
-            decoder = FusedDecoder(self._model) if self.fused else GeneralDecoder(self._model)
+            decoder = _DECODERS[self.path](self._model)
             for first in range(0, len(requests), self._batch_size):
                 yield from self._batch(
                     decoder, requests[first : first + self._batch_size], first, policy.version, sampling
@@ -80,6 +92,8 @@ class TorchEngine:
             if not keep:
                 return
             if len(keep) < len(live):
+                last = [slot for slot in keep if slot >= len(keep)]  # these fill the gaps, so that no other row moves
+                keep = [slot if slot in keep else last.pop() for slot in range(len(keep))]
                 decoder.select(torch.tensor(keep, device=device))
                 live = [live[slot] for slot in keep]
             logits = decoder.step(torch.tensor([tokens[row][-1] for row in live], device=device))

@@ -46,11 +46,11 @@ def load_causal_lm(source: Pretrained, settings: TrainConfig, on_cpu: bool = Fal
 
 
 def is_plain_decoder(model: Any) -> bool:
-    """Whether a model is a float32 Llama or Qwen with full attention and fixed rotary positions."""
+    """Whether a model is a Llama or Qwen with full attention and fixed rotary positions."""
     config = model.config
     return (
         config.model_type in ("llama", "qwen2", "qwen3")
-        and model.dtype == torch.float32
+        and config.hidden_act == "silu"
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}
         and config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
     )

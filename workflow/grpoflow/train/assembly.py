@@ -47,7 +47,7 @@ def assemble(arm: ArmStore, seed: int, shares_weights: bool, leader: Leader | No
     if config.resources.shard:
         team.shard(model)
     teacher = load_policy(arm.store.start(config.teacher, seed), config.train, source) if config.teacher else None
-    reference = Reference(model, teacher) if config.train.beta else None
+    reference = Reference(model, teacher, not config.init_from) if config.train.beta else None
 
     if args.report_to:
         _direct_loggers(logs, name, arm.keys.run(seed))

@@ -15,7 +15,8 @@ _IGNORED = -100
 
 def can_pack(model: Any, rows: int, length: int) -> bool:
     """Whether packing is exact for this model, and worth while for this many tokens."""
-    return is_plain_decoder(model) and model.config._attn_implementation == "sdpa" and rows * length <= _MAX_TOKENS
+    plain = is_plain_decoder(model) and model.dtype == torch.float32
+    return plain and model.config._attn_implementation == "sdpa" and rows * length <= _MAX_TOKENS
 
 
 def packed_logprobs(model: Any, ids_BL: Tensor, mask_BL: Tensor, kept: int) -> tuple[Tensor, Tensor]:

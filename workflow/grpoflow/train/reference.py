@@ -10,15 +10,24 @@ from grpoflow.adapters.base import trainable
 class Reference:
     """A teacher, or else the policy with the trainable weights that it has now. The base is not copied."""
 
-    def __init__(self, policy: Any, teacher: Any = None) -> None:
+    def __init__(self, policy: Any, teacher: Any, untrained: bool) -> None:
         self.teacher, self._policy = teacher, policy
-        self._start = {} if teacher else {name: value.detach().clone() for name, value in trainable(policy).items()}
+        self._is_base = untrained and hasattr(policy, "disable_adapter")
+        self._start = (
+            {}
+            if teacher or self._is_base
+            else {name: value.detach().clone() for name, value in trainable(policy).items()}
+        )
 
     @contextmanager
     def model(self) -> Iterator[Any]:
         """The reference, with no dropout, for as long as the block lasts."""
         if self.teacher:
             yield self.teacher
+            return
+        if self._is_base:
+            with self._policy.disable_adapter():
+                yield self._policy
             return
         self._exchange()
         self._policy.eval()

@@ -1,0 +1,189 @@
+"""grpoflow against stock TRL and batched `generate`, as ratios from one run on an idle machine.
+
+    python benchmarks/speed.py [training] [evaluation] [--model NAME] [--random-weights BILLIONS] [--device cpu]
+
+Each contender has a process of its own. The first step or batch is left out, and three more are timed.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import stock_trl
+from stock_trl import Figures
+
+from grpoflow.config.load import load_study
+from grpoflow.core import gpus, machine
+from grpoflow.core.process import set_up_process
+from grpoflow.core.store import ArmStore, Store
+from grpoflow.core.usercode import load_named
+from grpoflow.data.arrow import load_split
+from grpoflow.models.fetch import fetch, pin
+from grpoflow.pipeline.prepare import prepare
+
+ROOT = Path(__file__).parents[1]
+SIZES = {
+    "steps": 4,
+    "prompts_per_step": 2,
+    "group_size": 8,
+    "max_tokens": 96,
+    "temperature": 1.0,
+    "beta": 0.02,
+    "learning_rate": 1e-5,
+}
+EVALUATED_PROMPTS, SAMPLES = 16, 4
+PHASES = ("sample_seconds", "reference_seconds", "reward_seconds", "update_seconds", "seconds")
+REWARD = """
+def variety(completions, **_):
+    texts = [text if isinstance(text, str) else text[0]["content"] for text in completions]
+    return [len(set(text.split())) / (1 + len(text.split())) for text in texts]
+"""
+
+
+def prepared(folder: Path, model: str, **changes: Any) -> ArmStore:
+    folder.mkdir()
+    (folder / "reward.py").write_text(REWARD)
+    task = {
+        "kind": "custom",
+        "data": str(ROOT / "data/story_prompts.jsonl"),
+        "system": "You write very short stories.",
+        "template": "Write a story in three sentences about this: {prompt}",
+        "reward": f"{folder}/reward.py:variety",
+    }
+    study = {"model": model, "results": str(folder), "task": task, "train": SIZES, "arms": {"e0": {}}, **changes}
+    (folder / "study.yaml").write_text(json.dumps(study))
+    store = Store(load_study(folder / "study.yaml"))
+    pin(store, model)
+    prepare(store, "e0")
+    return store.arm("e0")
+
+
+def stock_steps(folder: Path, model: str, vllm: bool) -> list[Figures]:
+    from grpoflow.models.renderer import Renderer
+    from grpoflow.train.schedule import prompt_order
+
+    arm, source = prepared(folder, model), fetch(model)
+    examples, renderer = load_split(arm.store, "e0", "train"), Renderer(source, arm.config.task)
+    order = prompt_order(len(examples), 42, arm.config.train.steps, arm.config.train.prompts_per_step)
+    reward = load_named(f"{folder}/reward.py:variety", arm.store.study.code)
+    prompts = [renderer.messages(examples[row]) for row in order]
+    return stock_trl.train(str(source.folder), prompts, reward, SIZES, str(folder), vllm)
+
+
+def our_steps(folder: Path, model: str, engine: Figures, delay: float) -> list[Figures]:
+    """A judge on loopback rates each completion that ends, with weight 0, so that the reward stays TRL's."""
+    set_up_process()
+    sys.path.append(str(ROOT / "tests"))
+    from grpoflow.train.stage import train
+    from mock_provider import KEY, MockProvider
+
+    os.environ["MOCK_JUDGE_KEY"] = KEY
+    with MockProvider() as provider:
+        provider.delay = delay
+        arm = prepared(folder, model, engine=engine, judge=provider.judge(timeout=60.0), reward={"quality": 0})
+        train(arm, 42)
+    return [step | {"tokens": step["tokens"] * arm.config.train.completions} for step in arm.run(42).history(4)]
+
+
+def sampling(folder: Path, model: str, engine: Figures | None) -> list[Figures]:
+    """`generate` gets the base model, as it would after merging. grpoflow gets it with a LoRA."""
+    if engine:
+        set_up_process()
+    from grpoflow.adapters import build_adapter
+    from grpoflow.core.records import Policy
+    from grpoflow.engines.groups import GroupSampler
+    from grpoflow.engines.torch_engine import TorchEngine
+    from grpoflow.models.loading import load_causal_lm
+    from grpoflow.models.renderer import Renderer
+
+    arm, source = prepared(folder, model), fetch(model)
+    config, examples = arm.config, load_split(arm.store, "e0", "validation")[:EVALUATED_PROMPTS]
+    policy, renderer = load_causal_lm(source, config.train), Renderer(source, config.task)
+    if engine:
+        adapter = build_adapter(config.adapter, None, {})
+        ours = TorchEngine(adapter.build(policy), adapter, config.engine.batch_size, engine.get("cuda_graphs", False))
+    batches = []
+    for repeat in range(4):
+        started, length = time.perf_counter(), config.train.max_tokens if repeat else 2
+        if engine:
+            drawn = GroupSampler(ours, renderer, SAMPLES, length, 1.0).draw(examples, Policy(0), repeat)
+            tokens = sum(len(sample.token_ids) for group in drawn for sample in group.samples)
+        else:
+            tokens = stock_trl.generate(policy, renderer, renderer.render(examples), SAMPLES, length)
+        batches.append({"seconds": time.perf_counter() - started, "tokens": tokens})
+    return batches
+
+
+def with_memory(work: Callable[..., list[Figures]], *args: Any) -> tuple[list[Figures], float]:
+    steps = work(*args)
+    import torch
+
+    return steps, torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_available() else machine.peak_memory_gb()
+
+
+def measure(label: str, work: Callable[..., list[Figures]], *args: Any) -> Figures:
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        (_, *steps), memory = pool.submit(with_memory, work, Path(folder, "study"), *args).result()
+    means = {name: sum(step[name] for step in steps) / len(steps) for name in (*PHASES, "tokens") if name in steps[0]}
+    each = ", ".join(f"{1000 * step['seconds'] / step['tokens']:.1f}" for step in steps)
+    phases = ", ".join(f"{name.removesuffix('_seconds')} {value:.1f}" for name, value in means.items())
+    print(f"{label}: {phases}; ms a token {each}; peak {memory:.1f} GB", flush=True)
+    return {"per_token": means["seconds"] / means["tokens"], "memory": memory}
+
+
+def random_model(folder: Path, like: str, billions: float) -> str:
+    """A Llama of about this size with `like`'s tokenizer. Its completions all run to the token limit."""
+    import torch
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    tokenizer = AutoTokenizer.from_pretrained(fetch(like).folder)
+    layers = max(1, round((billions * 1e9 - 2048 * len(tokenizer)) / 61e6))
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+    config = LlamaConfig(len(tokenizer), num_hidden_layers=layers, tie_word_embeddings=True, **sizes)
+    LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def run(parts: list[str], model: str, engine: Figures) -> None:
+    if "training" in parts:
+        ours = measure("grpoflow, instant judge", our_steps, model, engine, 0.0)
+        peers = {"stock TRL": False} | ({"TRL with vLLM": True} if gpus.visible() and find_spec("vllm") else {})
+        for label, vllm in peers.items():
+            peer = measure(label, stock_steps, model, vllm)
+            print(f"  speed against {label}: {peer['per_token'] / ours['per_token']:.2f}x (must reach 2)")
+            print(f"  memory against {label}: {ours['memory'] / peer['memory']:.2f}x (at most 1)")
+        slow = measure("grpoflow, 2 s judge", our_steps, model, engine, 2.0)
+        print(f"  time against an instant judge: {slow['per_token'] / ours['per_token']:.2f}x (at most 1.15)")
+    if "evaluation" in parts:
+        ours, peer = measure("grpoflow sampling", sampling, model, engine), measure("generate", sampling, model, None)
+        print(f"  speed against generate: {peer['per_token'] / ours['per_token']:.2f}x (must reach 2)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=["training", "evaluation"])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--random-weights", type=float, metavar="BILLIONS", help="a Llama of this size in its place")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
+    parser.add_argument("--cuda-graphs", action="store_true", help="set engine.cuda_graphs")
+    args = parser.parse_args()
+    if args.device == "cuda" and not gpus.visible():
+        parser.error("there is no GPU")
+    gpus.use([] if args.device == "cpu" else gpus.visible(), 1)
+    with tempfile.TemporaryDirectory() as folder:
+        model = random_model(Path(folder), args.model, args.random_weights) if args.random_weights else args.model
+        run(args.parts, model, {"kind": "torch", "cuda_graphs": args.cuda_graphs})
+
+
+if __name__ == "__main__":
+    main()
