@@ -10,7 +10,7 @@ test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-cluster: .venv/.dev .venv-vllm/bin/vllm
-	$(BIN)/pytest -m '(vllm or slurm) and not slow' $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m '(vllm or slurm or processes) and not slow' $(ARGS)
 
 test-slow: .venv/.dev .venv-vllm/bin/vllm
 	$(BIN)/pytest -m slow $(ARGS)

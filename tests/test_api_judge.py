@@ -175,7 +175,7 @@ def test_a_second_opinion_and_a_new_rubric_without_resampling(project, provider,
     project.edit(eval=second).run()
     differing = "SELECT bool_or(quality <> train_quality), bool_or(deviation <> train_deviation) FROM samples"
     assert project.sql(differing) == [(True, True)]
-    assert "Quality, by the training judge" in (project.results / "report.html").read_text()
+    assert "Quality, by the training judge" in project.report()
 
     def made():
         return project.trained(), {

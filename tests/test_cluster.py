@@ -21,6 +21,7 @@ from grpoflow.errors import UserError
 from harness import wait_for
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("shard", [False, True], ids=["ddp", "fsdp"])
 def test_two_processes_make_the_one_process_update(project, twin, shard):
     """Three groups of four over two processes, so that one group's rows are split between them."""
@@ -38,6 +39,7 @@ def test_two_processes_make_the_one_process_update(project, twin, shard):
     torch.testing.assert_close(load(project.adapter()), load(twin.adapter()), atol=3e-4, rtol=0)
 
 
+@pytest.mark.processes
 def test_concurrent_jobs_get_different_gpus(project):
     """The devices are only names here: torch finds none of them, and trains on the CPU."""
     project.env["CUDA_VISIBLE_DEVICES"] = "5,7"

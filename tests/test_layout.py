@@ -4,14 +4,31 @@ import os
 import re
 import shutil
 import subprocess
-import sys
-import zipfile
+import sysconfig
+import venv
 
 import pytest
 
 from harness import BIN, ROOT
 
 PACKAGE = ROOT / "workflow" / "grpoflow"
+MODULE = """
+from grpoflow import BUNDLE
+
+rule copy:
+    input: lambda _: grpo.flow.store.report
+    output: "copy.html"
+    shell: "cp {input:q} {output}"
+
+module grpo:
+    snakefile: BUNDLE / "rules" / "study.smk"
+    config: {"study": %r, "train": {"steps": 2}}
+
+use rule * from grpo as grpo_*
+
+onstart:
+    print("the other workflow's handler")
+"""
 LAYERS = [
     *(["errors"], ["config"], ["core"], ["models"], ["data", "rewards", "adapters", "verifiers"]),
     *(
@@ -37,14 +54,27 @@ def test_imports_point_one_way_and_only_train_knows_trl():
 
 
 @pytest.mark.slow
-def test_the_wheel_alone_makes_a_study_that_plans(tmp_path):
+def test_the_installed_wheel_trains_and_reports_as_another_workflows_module(project, tmp_path):
+    """The environment is new, and holds the wheel alone. It borrows this one's dependencies by their folder."""
     subprocess.run([BIN / "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    options = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path, "text": True}
-    where = subprocess.check_output([sys.executable, "-c", "import grpoflow; print(grpoflow.BUNDLE)"], **options)
-    assert where.startswith(str(tmp_path))
-    subprocess.check_output([BIN / "grpoflow", "init", "."], **options)
-    assert "rule train" in subprocess.check_output([BIN / "snakemake", "--dry-run"], **options)
+    venv.create(tmp_path / "env")
+    python, wheel = tmp_path / "env/bin/python", next(tmp_path.glob("*.whl"))
+    subprocess.run([BIN / "pip", "--python", python, "install", "--quiet", "--no-deps", wheel], check=True)
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    def run(*args):
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        done = subprocess.run([python, *args], cwd=tmp_path, env=environment, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout + done.stderr
+
+    assert run("-c", "import grpoflow; print(grpoflow.BUNDLE)").startswith(str(tmp_path))
+    run(tmp_path / "env/bin/grpoflow", "init", ".")
+    assert "rule train" in run("-m", "snakemake", "--dry-run")
+    (tmp_path / "Snakefile").write_text(MODULE % str(project.config))
+    assert "the other workflow's handler" in run("-m", "snakemake", "--cores", "2", "--config", "theirs=1")
+    assert "<svg" in (tmp_path / "copy.html").read_text()
+    assert project.sql("SELECT status, steps FROM runs") == [("finished", 2)]
 
 
 @pytest.mark.slow

@@ -122,7 +122,7 @@ def test_a_killed_run_carries_on_and_a_second_controller_is_refused(project, twi
     ("mistake", "message"),
     [
         (lambda p: p.edit(train={"stepz": 1}), "train.stepz: unknown key; did you mean 'steps'?"),
-        (lambda p: p.data.write_text('{"promt": "a"}'), "prompts.jsonl:1: no column 'prompt'; did you mean 'promt'?"),
+        (lambda p: p.data.write_text('{"promt": "a"}'), "prompts.jsonl:1: no column 'prompt' (or messages); did you mean"),
         (lambda p: p.data.write_text(""), "prompts.jsonl: the file has no rows"),
         (lambda p: p.edit(model="nobody/no-such-model"), "config.yaml: model 'nobody/no-such-model' is not a folder"),
         (lambda p: None, "arms: no arm 'e00'; did you mean 'e0'?"),

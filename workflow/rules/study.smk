@@ -2,7 +2,7 @@
 
 from grpoflow.pipeline.controller import Controller
 
-flow = Controller(workflow)
+flow = Controller(workflow, config)
 
 
 wildcard_constraints:

@@ -32,7 +32,8 @@ class EngineConfig(Block):
     cuda_graphs: bool = False
     """With `torch`, replay each decoding step as a CUDA graph. The capture has never run on a GPU."""
     sync: Sync = "auto"
-    """How the trainer's weights reach the sampler. `auto` takes `shared` for torch and `lora_swap` for vLLM."""
+    """How the trainer's weights reach the sampler. `auto` takes `shared` for torch, and for vLLM `lora_swap`, or
+    `in_place` with a full adapter."""
     sync_every: int = Field(3, ge=1)
     """Steps between restarts, for `lora_restart` and `restart`."""
     memory_share: float | None = Field(None, gt=0, lt=1)

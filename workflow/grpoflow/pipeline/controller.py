@@ -60,13 +60,21 @@ def _typed(value: Any) -> Any:
     return value
 
 
-def _read_study(workflow: Any, under_conda: bool) -> Study:
+def _read_study(workflow: Any, module_config: dict[str, Any] | None, under_conda: bool) -> Study:
+    """As a module, the command line's config is the other workflow's, and ours is the module's own."""
     if not workflow.is_main_process:
         return frozen_study()
-    files = workflow.overwrite_configfiles or [DEFAULT_STUDY]
+    if module_config is None:
+        files, overrides = (
+            workflow.overwrite_configfiles or [DEFAULT_STUDY],
+            _typed(dict(workflow.config_settings.config)),
+        )
+    else:
+        overrides = dict(module_config)
+        files = [overrides.pop("study", DEFAULT_STUDY)]
     if len(files) > 1:
         raise UserError("a study is one file, so give --configfile one")
-    study = load_study(Path(files[0]), _typed(dict(workflow.config_settings.config)))
+    study = load_study(Path(files[0]), overrides)
     preflight(Store(study), under_conda)
     return study
 
@@ -76,11 +84,11 @@ class Controller:
 
     conda = str(BUNDLE / "envs" / "conda.yaml")
 
-    def __init__(self, workflow: Any) -> None:
-        self._workflow = workflow
+    def __init__(self, workflow: Any, config: dict[str, Any]) -> None:
+        self._workflow, self._is_module = workflow, not workflow.modifier.is_main_snakefile()
         self._uses_conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
         with _refusals():
-            self.study = _read_study(workflow, self._uses_conda)
+            self.study = _read_study(workflow, config if self._is_module else None, self._uses_conda)
         self.store = Store(self.study)
         self.results = self.study.results
         self._resources = Resources(workflow, self.store)
@@ -215,6 +223,10 @@ class Controller:
                 _refuse(f"another snakemake is running on {self.results}; wait for it to end, or stop it")
             except OSError as error:
                 _refuse(f"{self.study.source}: results: cannot write to {self.results}: {error.strerror}")
+            if self._is_module:  # Snakemake leaves a module's handlers out
+                on_start, on_error = workflow._onstart, workflow._onerror
+                workflow._onstart = lambda log: [handler() for handler in (self.start, lambda: on_start(log))]
+                workflow._onerror = lambda log: [handler() for handler in (self.after_failure, lambda: on_error(log))]
             return write_stamps(self.store, None)
         self._scratch = tempfile.TemporaryDirectory(prefix="grpoflow-")
         return write_stamps(self.store, Path(self._scratch.name))

@@ -17,10 +17,11 @@ def limit_retries(scheduler: Any, store: Store) -> None:
     history: dict[str, list[int]] = {}
 
     def decide(job: Any, **options: Any) -> None:
+        stage = next(iter(job.params.get("job", [])[-1:]), job.rule.name)  # a module's rules may be renamed
         wildcards = [value for _, value in sorted(job.wildcards_dict.items())]
-        marker = store.failure(job.rule.name, *wildcards)
+        marker = store.failure(stage, *wildcards)
         marks = history.setdefault(marker.name, [0])
-        marks.append(_progress(store, job.rule.name, wildcards))
+        marks.append(_progress(store, stage, wildcards))
         if not marker.exists() and marks[-1 - _FRUITLESS_ATTEMPTS :] == [marks[-1]] * (1 + _FRUITLESS_ATTEMPTS):
             store.fail(marker, f"{marker.name} failed {_FRUITLESS_ATTEMPTS} times in a row with no progress")
         if marker.exists():
