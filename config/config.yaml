@@ -19,7 +19,7 @@ train:
   save_every: 5
 reward: {quality: 1.0, tau: 5.0}
 judge: {kind: embedded}
-eval: {every: 10, prompts: 16, test_prompts: 16, samples: 8, set_size: 3}
+eval: {every: 10, prompts: 12, test_prompts: 16, samples: 6, set_size: 3}
 
 arms:
   e0: {}

@@ -146,6 +146,7 @@ def test_a_file_as_windows_saves_it(load, encoding):
             "arms: {e0: {task: {kind: custom, data: prompts.jsonl, reward: f}}}",
             "task.reward: should be file.py:function",
         ),
+        (ARMS + "comparison: {metric: devation}", "comparison.metric: no arm measures 'devation'; did you mean"),
         ("arms: {}", "arms: "),
         ("arms: [e0", "not valid YAML"),
         (ARMS + "x: " + "[" * 500 + "]" * 500, "not valid YAML"),

@@ -141,7 +141,8 @@ def test_any_task_can_add_a_judge_and_diversity(project):
     [(error, judged)] = project.sql(wrong)
     assert error < 1e-9
     assert 0 < judged == project.sql("SELECT count(*) FROM judge_calls WHERE stage = 'train'")[0][0]
-    assert {("accuracy",), ("quality",), ("deviation",)} <= set(project.sql("SELECT metric FROM metrics"))
+    measured = {name for (name,) in project.sql("SELECT metric FROM metrics")}
+    assert {"accuracy", "quality", "deviation"} < measured == project.store.study.arms["e0"].metrics
 
 
 def test_promptops_rewards_the_frozen_models_answer_and_counts_leaks(project):
@@ -178,8 +179,8 @@ def test_functions_written_for_trl(score, project):
         project,
         "def reward(prompts, completions, completion_ids, **more):\n"
         "    return [len(ids) + 10 * (p == 'cat') for p, ids in zip(prompts, completion_ids)]\n"
-        "async def turns(completions, Code):\n"
-        "    return [None if isinstance(c, str) else float(c[0]['content'] == n) for c, n in zip(completions, Code)]\n",
+        "async def turns(completions, code):\n"
+        "    return [None if isinstance(c, str) else float(c[0]['content'] == n) for c, n in zip(completions, code)]\n",
         "reward",
         "turns",
     )
@@ -214,6 +215,11 @@ def test_editing_a_reward_retrains_and_a_slip_is_caught_without_running_it(proje
     assert project.run("train").adapter() != first
     rewards(project, "raise SystemExit\ndef ff(): pass")
     assert "has no 'f'; did you mean 'ff'?" in cli("check", project.config)[2]
+    rewards(project, "def f(completion, **_): pass")
+    assert (
+        "reward.py:1: f takes 'completion', which is no column of the data; did you mean 'completions'"
+        in cli("check", project.config)[2]
+    )
     rewards(project, "\ndef f(:")
     assert "reward.py:2: " in cli("check", project.config)[2]
 

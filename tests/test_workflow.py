@@ -122,7 +122,10 @@ def test_a_killed_run_carries_on_and_a_second_controller_is_refused(project, twi
     ("mistake", "message"),
     [
         (lambda p: p.edit(train={"stepz": 1}), "train.stepz: unknown key; did you mean 'steps'?"),
-        (lambda p: p.data.write_text('{"promt": "a"}'), "prompts.jsonl:1: no column 'prompt' (or messages); did you mean"),
+        (
+            lambda p: p.data.write_text('{"promt": "a"}'),
+            "prompts.jsonl:1: no column 'prompt' (or messages); did you mean",
+        ),
         (lambda p: p.data.write_text(""), "prompts.jsonl: the file has no rows"),
         (lambda p: p.edit(model="nobody/no-such-model"), "config.yaml: model 'nobody/no-such-model' is not a folder"),
         (lambda p: None, "arms: no arm 'e00'; did you mean 'e0'?"),
@@ -148,7 +151,7 @@ def test_jobs_stay_within_the_machine(project):
     """Each job asks for more than half of the memory, so no two may run at once."""
     project.edit(arms={"same": {}}, resources={"threads": 1, "memory_gb": 1e6}).run("train")
     output = project.snakemake("--forcerun", "train", "--until", "train")
-    assert re.findall(r"localrule train|Finished jobid.*Rule: train", output)[1].startswith("Finished")
+    assert re.findall(r"Execute (\d+) jobs", output) == ["1", "1"]
     project.edit(resources={"threads": 512})
     assert int(re.search(r"threads: (\d+)|$", project.snakemake("--dry-run"))[1] or 1) == min(8, machine.cores())
 

@@ -44,6 +44,10 @@ def load_study(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
     contrasts = top.contrasts or [Contrast(arm=name, baseline=first) for name in others]
     _check_contrasts(contrasts, arms, families, document)
     metric = top.comparison.metric or next(iter(arms.values())).task.METRIC
+    for key, name in top.comparison.model_dump(include={"metric", "quality_metric"}, exclude_defaults=True).items():
+        known = {known for arm in arms.values() for known in arm.metrics}
+        if name.partition("/")[0] not in known:
+            raise document.error(("comparison", key), f"no arm measures {name!r}; {suggest(name, known)}")
     return Study(
         source=path,
         results=Path(top.results),

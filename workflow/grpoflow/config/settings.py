@@ -189,6 +189,24 @@ class Arm(Block):
         return self.task.channels | self.reward.given
 
     @property
+    def metrics(self) -> set[str]:
+        """What evaluation measures, apart from accuracy by source."""
+        task, samples = self.task, self.eval.samples
+        own = {*task.channels} if task.kind == "custom" else set()
+        if task.METRIC == "accuracy":
+            own = {f"pass@{k}" for k in range(2, samples + 1) if k == samples or k.bit_count() == 1}
+        opinions = {"quality", "unjudged"} if self.uses_judge else set()
+        if self.uses_embedder:
+            own, opinions = own | {"distinct_1", "distinct_2"}, opinions | {"deviation", "vendi"}
+        return {
+            task.METRIC,
+            *task.MEASURES,
+            "tokens",
+            *own,
+            *(prefix + name for prefix in self.opinions for name in opinions),
+        }
+
+    @property
     def uses_judge(self) -> bool:
         """Whether completions are shown to a judge."""
         return self.task.kind == "story" or bool({"quality", "darling"} & self.reward.given.keys())

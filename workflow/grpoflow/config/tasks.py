@@ -58,6 +58,8 @@ class TaskConfig(Block):
     CHANNELS: ClassVar[dict[str, float]] = {"correctness": 1.0}
     #: The metric that contrasts go by, unless the study names another.
     METRIC: ClassVar[str] = "accuracy"
+    #: Its other metrics, apart from pass@k and those of the judge and the embedder.
+    MEASURES: ClassVar[tuple[str, ...]] = ("truncated",)
     #: Whether the guardrail goes by gates and diversity, and not by the main channel.
     HAS_GATES: ClassVar[bool] = False
     #: Whether scoring needs a completion's token ids.
@@ -124,6 +126,7 @@ class StoryTaskConfig(TaskConfig):
     PROMPT = ("prompt", "messages")
     CHANNELS = {"quality": 1.0, "deviation": 0.0, "coverage": 0.0}
     METRIC = "deviation"
+    MEASURES = ("gate_pass", "words")
     HAS_GATES = True
 
     kind: Literal["story"] = "story"
@@ -158,6 +161,7 @@ class CountdownTaskConfig(TaskConfig):
     PROMPT = ("nums", "numbers")
     COLUMNS = ("target",)
     CHANNELS = {"correctness": 1.0, "format": 0.1}
+    MEASURES = ("truncated", "format")
 
     kind: Literal["countdown"]
     template: str = (
@@ -220,6 +224,7 @@ class PromptopsTaskConfig(SandboxedTaskConfig):
 
     COLUMNS = ("type", "answer", "tests", "schema", "expected")
     CHANNELS = {"correctness": 1.0, "format": 0.1, "brevity": 0.1}
+    MEASURES = ("truncated", "format", "words", "leaked", "accuracy_no_prompt", "accuracy_step_by_step")
 
     kind: Literal["promptops"]
     system: str | None = "You write system prompts for another language model."

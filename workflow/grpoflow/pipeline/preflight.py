@@ -31,8 +31,7 @@ def preflight(store: Store, under_conda: bool = False) -> None:
 
 def _check_files(store: Store, task: TaskConfig) -> None:
     from grpoflow.data.entries import read_entries, sources_of
-    from grpoflow.tasks import reader_of
-    from grpoflow.tasks.checked import runs_code, sandbox_of
+    from grpoflow.tasks import reader_of, task_class
 
     for source, held_out in sources_of(task):
         if isinstance(source, str):
@@ -40,8 +39,7 @@ def _check_files(store: Store, task: TaskConfig) -> None:
             examples = [entry.example for entry in entries]
             if not any(example.prompt for example in examples):
                 raise UserError(f"{source}: every prompt is empty")
-            if runs_code(task, examples):
-                sandbox_of(task).require()
+            task_class(task).check(task, examples, store.study.code)
 
 
 def restore_models(store: Store) -> None:

@@ -44,6 +44,11 @@ class BaseTask(ABC):
     def read(row: Row, config: Any) -> Reading:
         """A row's prompt, and what its completions are checked against."""
 
+    @staticmethod
+    def check(config: Any, examples: Sequence[Example], code: Mapping[str, str]) -> None:
+        """Refuse, before any job starts, to score examples such as these."""
+        return
+
     @abstractmethod
     def own_scores(self, groups: Sequence[Group], step: int | None) -> list[GroupScore]:
         """The task's own channels, measures and gates."""

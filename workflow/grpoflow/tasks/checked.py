@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -40,6 +40,11 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 class CheckedTask(BaseTask):
     """Channels: `correctness`, and `format` where the task has it. A truncated completion is wrong."""
+
+    @staticmethod
+    def check(config: TaskConfig, examples: Sequence[Example], code: Mapping[str, str]) -> None:
+        if runs_code(config, examples):
+            sandbox_of(config).require()
 
     def text(self, completion: Completion) -> str:
         """What the verifier is shown."""

@@ -1,10 +1,11 @@
 """A user's own reward functions, called as TRL calls them."""
 
+import ast
 import asyncio
 import inspect
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,11 +17,12 @@ from grpoflow.core.records import PASS, Completion, Example, Floats, Group, Grou
 from grpoflow.core.usercode import describe_failure, load_named
 from grpoflow.data.entries import Reading, prompt_of
 from grpoflow.data.rows import Row
-from grpoflow.errors import UserError
+from grpoflow.errors import UserError, suggest
 from grpoflow.rewards.advantages import weighted_sum
 from grpoflow.tasks.base import BaseTask, Tools, regroup
 
 Rows = Sequence[tuple[Example, Completion]]
+_ALWAYS_GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 
 
 class CustomTask(BaseTask):
@@ -41,6 +43,22 @@ class CustomTask(BaseTask):
             name: value.replace("\r\n", "\n") if isinstance(value, str) else value for name, value in cells.items()
         }
         return Reading(prompt_of(row, *config.PROMPT), dict(sorted(plain.items())))
+
+    @staticmethod
+    def check(config: CustomTaskConfig, examples: Sequence[Example], code: Mapping[str, str]) -> None:
+        """See that each plain function's parameters have columns, without running its file."""
+        given = _ALWAYS_GIVEN.union(*(json.loads(example.reference) for example in examples))
+        for file, _, name in (target.rpartition(":") for target in config.reward):
+            for node in ast.parse(code[file]).body:
+                if (
+                    isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+                    and node.name == name
+                    and not node.decorator_list
+                ):
+                    for needed in node.args.args[: len(node.args.args) - len(node.args.defaults)]:
+                        if not {needed.arg} & {*given, *map(str.lower, given)}:
+                            cause = f"{name} takes {needed.arg!r}, which is no column of the data"
+                            raise UserError(f"{file}:{node.lineno}: {cause}; {suggest(needed.arg, given)}")
 
     def own_scores(self, groups: Sequence[Group], step: int | None) -> list[GroupScore]:
         rows = [(group.example, said) for group in groups for said in group.completions]
@@ -85,6 +103,7 @@ class CustomTask(BaseTask):
         """A chat row's prompt and completion are lists of messages, and a text row's are text."""
         cells = [json.loads(example.reference) for example, _ in rows]
         keywords: dict[str, Any] = {name: [own.get(name) for own in cells] for name in set().union(*cells)}
+        keywords = {name.lower(): column for name, column in keywords.items()} | keywords
         keywords |= {
             "prompts": [json.loads(example.messages) if example.messages else example.prompt for example, _ in rows],
             "completions": [

@@ -47,6 +47,8 @@ def assemble(arm: ArmStore, seed: int, shares_weights: bool, leader: Leader | No
     if config.resources.shard:
         team.shard(model)
     teacher = load_policy(arm.store.start(config.teacher, seed), config.train, source) if config.teacher else None
+    if teacher and len(teacher.get_input_embeddings().weight) != len(base.get_input_embeddings().weight):
+        raise UserError(f"teacher: {config.teacher} has another vocabulary than {config.model}")
     reference = Reference(model, teacher, not config.init_from) if config.train.beta else None
 
     if args.report_to:

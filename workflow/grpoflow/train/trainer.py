@@ -205,7 +205,7 @@ class StudyTrainer(GRPOTrainer):
         return result
 
     def _forward(self, model: Any, ids: Tensor, mask: Tensor, kept: int, options: dict[str, Any]) -> Any:
-        if can_pack(self.model, *ids.shape):
+        if can_pack(getattr(model, "module", model), *ids.shape):
             with self.accelerator.autocast():
                 return (*packed_logprobs(model, ids, mask, kept), None)
         with prompt_lengths(mask[:, :-kept].sum(dim=1, keepdim=True)):
