@@ -221,7 +221,7 @@ def test_keys_stay_the_same_from_release_to_release(load, tmp_path):
         "prepare": "317df1a6909d3669aee28dce",
         "run": "a478bfec7ae9690690229ffa",
         "samples": "cef6faa972822068d5dfc51b",
-        "scores": "390f35f709042dfdcc3f48d7",
+        "scores": "ffa3b82d4388cff960f14346",
     }
 
 

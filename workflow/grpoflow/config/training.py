@@ -136,7 +136,7 @@ class RewardConfig(Block):
     """A completion of lower quality cannot gain by being different."""
     coverage_lambda: float = Field(0.01, ge=1e-6)
     """The λ added to the similarity matrix's diagonal in `coverage`."""
-    same_idea: float = Field(0.8, gt=0, lt=1)
+    same_idea: float = Field(0.93, gt=0, lt=1)
     """For `darling`, the cosine from which two completions have the same idea. Fitted for the default embedder."""
     shuffle: bool = False
     """A control: deal the diversity values out at random among the passing completions."""
