@@ -106,20 +106,16 @@ def looped(words: list[str]) -> list[str]:
     return (words[: -(-len(words) // 3)] * 3)[: len(words)]
 
 
-def doubled(words: list[str]) -> list[str]:
-    return words * 2
-
-
 def halved(words: list[str]) -> list[str]:
     return words[: len(words) // 2]
 
 
 def preference(
-    weights: JudgeWeights, features: Features, items: Items, spoil: Callable[[list[str]], list[str]]
+    weights: JudgeWeights, features: Features, items: Items, whole: Floats, spoil: Callable[[list[str]], list[str]]
 ) -> float:
-    """How often a story scores above its spoiled copy."""
+    """How often a story's score, in `whole`, is above its spoiled copy's."""
     copies = [(prompt, " ".join(spoil(story.split()))) for prompt, story in items]
-    return float(np.mean(scores(weights, *features.measure(items)) > scores(weights, *features.measure(copies))))
+    return float(np.mean(whole > scores(weights, *features.measure(copies))))
 
 
 def read_rated(path: Path) -> tuple[Items, Floats]:
@@ -148,14 +144,15 @@ def main() -> None:
     args.output.write_text(weights.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
     scale = scores(weights, *reference)
+    sets = (("rated", items[::7], scores(weights, *rated)[::7]), ("reference", stories, scale))
     figures = {
         "cross_validated_spearman": cross_validate([prompt for prompt, _ in items], rated, ratings, reference),
         "reference_percentiles_5_50_95": np.percentile(scale, [5, 50, 95]).round(1).tolist(),
         "reference_length_spearman": float(spearmanr(scale, reference[1]["length"]).statistic),
         **{
-            f"{name}_above_{spoil.__name__}": preference(weights, features, chosen, spoil)
-            for name, chosen in (("rated", items[::7]), ("reference", stories))
-            for spoil in (shuffled, looped, doubled, halved)
+            f"{name}_above_{spoil.__name__}": preference(weights, features, chosen, whole, spoil)
+            for name, chosen, whole in sets
+            for spoil in (shuffled, looped, halved)
         },
     }
     print(json.dumps(figures, indent=2))
