@@ -138,7 +138,7 @@ def _chart(title: str, layers: list[Spec]) -> Spec:
     return {"title": {"text": title}, "layer": layers}
 
 
-def _layer(mark: str, style: Spec, rows: Rows | None = None, **encoding: Spec) -> Spec:
+def _layer(mark: str, style: Spec, rows: Rows | None = None, /, **encoding: Spec) -> Spec:
     return {"mark": {"type": mark, **style}, "encoding": encoding, **({"data": {"values": rows}} if rows else {})}
 
 

@@ -54,7 +54,7 @@ def content(report: Report) -> dict[str, Any]:
 
 def _flat(block: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted names."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in block.items():
         found |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return found
