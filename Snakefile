@@ -1,4 +1,4 @@
-"""Runs the study in config/config.yaml, or the one that --configfile names."""
+# Runs the study in config/config.yaml, or the one that --configfile names.
 
 from grpoflow import BUNDLE
 

@@ -1,4 +1,4 @@
-"""The whole workflow. `flow` knows the study, and the rules only wire its files together."""
+# The whole workflow. `flow` knows the study, and the rules only wire its files together.
 
 from grpoflow.pipeline.controller import Controller
 
