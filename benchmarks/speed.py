@@ -179,7 +179,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.device == "cuda" and not gpus.visible():
         parser.error("there is no GPU")
-    set_up_process()  # each contender inherits only the variables that quieten the libraries
+    set_up_process()
+    del os.environ["THP_MEM_ALLOC_ENABLE"]  # each contender inherits only the variables that quieten the libraries
     gpus.use([] if args.device == "cpu" else gpus.visible(), 1)
     with tempfile.TemporaryDirectory() as folder:
         model = random_model(Path(folder), args.model, args.random_weights) if args.random_weights else args.model

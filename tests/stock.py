@@ -14,6 +14,14 @@ from grpoflow.train.attempt import Attempt
 
 PROMPTS = [(9,), (7, 8, 9, 10, 11), (12, 13)]
 ADVANTAGES = [0.0, 1.0, -0.5, 0.0, 2.0, -1.5]
+PATHS = ["packed", "packed, with logits in chunks", "general"]
+
+
+def train_by(path, monkeypatch):
+    if path == "general":
+        monkeypatch.setattr("grpoflow.train.trainer.can_pack", lambda _: False)
+    elif path != "packed":
+        monkeypatch.setattr("grpoflow.train.packing._MOST_KEPT_LOGITS", 0)
 
 
 def build_trainer(project, name="e0"):

@@ -14,7 +14,7 @@ import tiny
 from grpoflow.adapters.base import trainable
 from grpoflow.errors import UserError
 from grpoflow.models.positions import prompt_lengths
-from stock import batch_of, build_trainer, stock_twin
+from stock import PATHS, batch_of, build_trainer, stock_twin, train_by
 from tiny import PROMPTS
 
 MINE = """
@@ -120,12 +120,12 @@ def row_by_row(model, prompt, completion):
     return logits.log_softmax(-1)[range(len(completion)), completion]
 
 
-@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("position", POSITIONS)
 @pytest.mark.parametrize("kind", ["lora", "loreft", "direft"])
-def test_the_sampler_and_the_trainer_see_the_same_policy(study, monkeypatch, kind, position, packed):
+def test_the_sampler_and_the_trainer_see_the_same_policy(study, monkeypatch, kind, position, path):
     """With prompts of one, two and five tokens in a micro-batch, rows that skip backward, and recomputation."""
-    monkeypatch.setattr("grpoflow.train.packing._MAX_TOKENS", 2048 * packed)
+    train_by(path, monkeypatch)
     trainer = stirred(study, adapter={"kind": kind, "position": position}, train={"gradient_checkpointing": True})
     inputs, rows = batch_of(trainer)
     model, parameters = trainer.model, list(trainable(trainer.model).values())

@@ -16,6 +16,7 @@ from grpoflow.judge import Caller, build_judge
 from grpoflow.train import guardrail
 from grpoflow.train.attempt import Attempt
 from grpoflow.train.schedule import prompt_order
+from stock import PATHS, train_by
 from tiny import PROMPTS
 
 
@@ -52,10 +53,10 @@ def test_arms_share_their_first_rollouts_and_then_part(project):
     assert len(list(project.results.glob("store/samples/*.json"))) == (1 + 2 * 2) + (1 + 2)
 
 
-@pytest.mark.parametrize(("packed", "shift"), [(True, 0), (False, 0), (True, 0.5), (True, -5)])
-def test_the_gradient_is_the_advantage_weighted_log_likelihood_of_judged_rows(project, monkeypatch, packed, shift):
+@pytest.mark.parametrize(("path", "shift"), [*((path, 0) for path in PATHS), ("packed", 0.5), ("packed", -5)])
+def test_the_gradient_is_the_advantage_weighted_log_likelihood_of_judged_rows(project, monkeypatch, path, shift):
     """Worked out here without TRL, with one verdict withheld, and a sampler whose log-probs are off by `shift`."""
-    monkeypatch.setattr("grpoflow.train.packing._MAX_TOKENS", 2048 * packed)
+    train_by(path, monkeypatch)
 
     def shifted(*args, generate=TorchEngine.generate):
         return (replace(sample, logprobs=[p + shift for p in sample.logprobs]) for sample in generate(*args))

@@ -21,7 +21,7 @@ def set_up_process(log_file: Path | None = None) -> None:
     """Send our messages to stderr and a log file, and quieten the libraries, before any is imported."""
     for variable, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(variable, value)
-    _keep_freed_memory()
+    _spare_page_faults()
     terminal = logging.StreamHandler()
     terminal.setLevel(logging.INFO)
     logger = logging.getLogger("grpoflow")
@@ -33,8 +33,9 @@ def set_up_process(log_file: Path | None = None) -> None:
         logger.addHandler(file)
 
 
-def _keep_freed_memory() -> None:
+def _spare_page_faults() -> None:
     """Left alone, glibc returns each step's activations to the system, and the next step faults them in again."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages for its large tensors
     if platform.libc_ver()[0] == "glibc":
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, 2**31 - 1)

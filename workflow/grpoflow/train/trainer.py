@@ -92,7 +92,7 @@ class StudyTrainer(GRPOTrainer):
         self._gaps: list[Tensor] = []
         self._phases: dict[str, float] = {}
         self._started: float | None = None
-        log.info("training by the %s path", "packed" if can_pack(model, 1, 1) else "general")
+        log.info("training by the %s path", "packed" if can_pack(model) else "general")
         rows = train.completions // args.world_size
         self._own_rows = slice(args.process_index * rows, (args.process_index + 1) * rows)
 
@@ -205,9 +205,9 @@ class StudyTrainer(GRPOTrainer):
         return result
 
     def _forward(self, model: Any, ids: Tensor, mask: Tensor, kept: int, options: dict[str, Any]) -> Any:
-        if can_pack(getattr(model, "module", model), *ids.shape):
+        if can_pack(getattr(model, "module", model)):
             with self.accelerator.autocast():
-                return (*packed_logprobs(model, ids, mask, kept), None)
+                return (*packed_logprobs(model, ids, mask, kept, self.temperature), None)
         with prompt_lengths(mask[:, :-kept].sum(dim=1, keepdim=True)):
             return super()._get_per_token_logps_and_entropies(model, ids, mask, kept, None, **options)
 
