@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 
@@ -47,9 +48,11 @@ def cli(monkeypatch, capsys):
 
     def run(*args):
         capsys.readouterr()
+        handlers = logging.getLogger("grpoflow").handlers
         monkeypatch.setattr(sys, "argv", ["grpoflow", *map(str, args)])
         with pytest.raises(SystemExit) as ended:
             main()
+        logging.getLogger("grpoflow").handlers = handlers  # the command's own writes to a capture that will be closed
         return (ended.value.code, *capsys.readouterr())
 
     return run

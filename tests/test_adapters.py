@@ -64,7 +64,8 @@ def weights(study, arm):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_starts_as_the_identity_learns_resumes_and_loads(study, kind):
-    study.edit(train={"steps": 24, "save_every": 12, "beta": 0.001}, eval={"every": 24})
+    batch = {"prompts_per_step": 6, "micro_batch_size": 24}
+    study.edit(train={"steps": 24, "save_every": 12, "beta": 0.001, **batch}, eval={"every": 24, "samples": 24})
     study.edit(arms={"e0": {"train": {"steps": 1}}, "it": {"adapter": KINDS[kind]}}).run()
     base, first = ([row["completion"] for row in study.records(arm)[0]["rollouts"]] for arm in ("e0", "it"))
     assert first == base

@@ -3,7 +3,7 @@
 import itertools
 from pathlib import Path
 
-from grpoflow.config.tasks import TaskConfig
+from grpoflow.config.tasks import CustomTaskConfig, TaskConfig
 from grpoflow.core.files import read_record
 from grpoflow.core.store import Store
 from grpoflow.engines.choice import require_vllm
@@ -15,9 +15,11 @@ _ROWS_CHECKED = 10_000  # a fault further down stops the prepare job
 def preflight(store: Store, under_conda: bool = False) -> None:
     """Refuse data that cannot be read and models that cannot be found, unless they are known already."""
     study = store.study
-    for name in {store.splits(name): name for name in study.arms}.values():
-        if not store.splits(name).exists():
-            _check_files(store, study.arms[name].task)
+    for name in {(store.splits(name), arm.task.model_dump_json()): name for name, arm in study.arms.items()}.values():
+        task = study.arms[name].task
+        # A reward's file can change while the rows stay, and may then want a column that they lack.
+        if isinstance(task, CustomTaskConfig) or not store.splits(name).exists():
+            _check_files(store, task)
     for arm in study.arms.values():
         for engine in filter(None, (arm.engine, arm.eval_engine, arm.frozen_engine)):
             if engine.kind in ("vllm", "server") and not engine.url and not under_conda:
