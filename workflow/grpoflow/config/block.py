@@ -43,7 +43,11 @@ class Block(BaseModel):
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            for key in data:
-                if key not in cls.model_fields:
-                    raise invalid(str(key), f"unknown key; {suggest(str(key), cls.model_fields)}")
+            for key in map(str, data):
+                if key in cls.model_fields:
+                    continue
+                if key.partition(":")[0] in cls.model_fields:
+                    raise invalid(key, "YAML needs a space after the colon")
+                kind = f" for kind {data['kind']}" if "kind" in data and "kind" in cls.model_fields else ""
+                raise invalid(key, f"unknown key{kind}; {suggest(key, cls.model_fields)}")
         return data
