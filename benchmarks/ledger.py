@@ -58,7 +58,7 @@ def parse_plainly(store: Store) -> None:
 def build_table(store: Store) -> None:
     with duckdb.connect(store.database) as db:
         load_ledger(db, store)
-        assert db.sql("SELECT count(*), round(sum(cost_usd)) FROM judge_calls").fetchone() == (CALLS, 580)
+        assert db.sql("SELECT count(*), round(sum(cost_usd)) FROM judge_calls").fetchall() == [(CALLS, 580)]
 
 
 def open_cache(store: Store) -> None:
