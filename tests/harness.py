@@ -13,6 +13,7 @@ from pathlib import Path
 
 import duckdb
 import httpx2
+import psutil
 import pytest
 from ruamel.yaml import YAML
 
@@ -35,6 +36,14 @@ def wait_for(condition, seconds=180, every=0.02):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(every)
+
+
+def is_alive_in(group, pid):
+    """A killed job can outlast its controller by a moment, and holds its lease until its last thread ends."""
+    with suppress(ProcessLookupError, psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        return os.getpgid(pid) == group and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    return False
 
 
 def require(found, reason):
@@ -139,6 +148,7 @@ class Project:
             with suppress(ProcessLookupError):
                 os.killpg(controller.pid, signal.SIGKILL)
             controller.wait()
+            wait_for(lambda: not any(is_alive_in(controller.pid, pid) for pid in psutil.pids()))
 
     def prepare(self):
         store = self.store
