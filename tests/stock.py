@@ -18,6 +18,7 @@ PATHS = ["packed", "packed, with logits in chunks", "general"]
 
 
 def train_by(path, monkeypatch):
+    monkeypatch.setattr("grpoflow.train.products._FEWEST_ROWS", 1)
     if path == "general":
         monkeypatch.setattr("grpoflow.train.trainer.can_pack", lambda _: False)
     elif path != "packed":

@@ -15,6 +15,7 @@ from grpoflow.errors import UserError
 from grpoflow.judge import Caller, build_judge
 from grpoflow.train import guardrail
 from grpoflow.train.attempt import Attempt
+from grpoflow.train.products import use_onednn
 from grpoflow.train.schedule import prompt_order
 from stock import PATHS, train_by
 from tiny import PROMPTS
@@ -42,6 +43,22 @@ def test_each_step_records_its_figures_and_rollouts(project):
     assert sum(share for name, share in first.items() if name.startswith("gate_")) == 1
     model = AutoPeftModelForCausalLM.from_pretrained(project.results / "e0/seed-42/final")
     assert all(parameter.any() for name, parameter in model.named_parameters() if "lora_B" in name)
+
+
+def test_frozen_layers_give_the_same_values_and_gradients_through_onednn():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 9), torch.nn.Linear(9, 3, bias=False))
+    model[1:].requires_grad_(False)
+    x = torch.randn(40, 2, 5).transpose(0, 1)
+
+    def values():
+        y = model(x)
+        return y, *torch.autograd.grad(y.square().sum() + y.sum(), list(model[0].parameters()))
+
+    expected = values()
+    use_onednn(model)
+    assert [type(layer) is torch.nn.Linear for layer in model] == [True, False, False]
+    torch.testing.assert_close(values(), expected, atol=1e-4, rtol=1e-5)
 
 
 def test_arms_share_their_first_rollouts_and_then_part(project):

@@ -21,6 +21,8 @@ def set_up_process(log_file: Path | None = None) -> None:
     """Send our messages to stderr and a log file, and quieten the libraries, before any is imported."""
     for variable, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(variable, value)
+    # PEFT imports bitsandbytes, which on some CPUs warns that it lacks a kernel that we never call.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     _spare_page_faults()
     terminal = logging.StreamHandler()
     terminal.setLevel(logging.INFO)

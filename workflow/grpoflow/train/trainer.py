@@ -26,6 +26,7 @@ from grpoflow.models.positions import prompt_lengths
 from grpoflow.train.batch import Batch
 from grpoflow.train.health import Health
 from grpoflow.train.packing import can_pack, packed_logprobs
+from grpoflow.train.products import use_onednn
 from grpoflow.train.reference import Reference
 from grpoflow.train.schedule import prompt_order
 from grpoflow.train.team import from_leader
@@ -92,6 +93,8 @@ class StudyTrainer(GRPOTrainer):
         self._gaps: list[Tensor] = []
         self._phases: dict[str, float] = {}
         self._started: float | None = None
+        if can_pack(model) and not parts.arm.resources.shard:
+            use_onednn(model)
         log.info("training by the %s path", "packed" if can_pack(model) else "general")
         rows = train.completions // args.world_size
         self._own_rows = slice(args.process_index * rows, (args.process_index + 1) * rows)
