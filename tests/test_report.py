@@ -90,6 +90,7 @@ NOTHING_PASSED = [f"UPDATE {table} SET value = NULL WHERE metric <> 'tokens'" fo
         (Study({"a": Arm()}, "custom", seeds=(1,), prompts=1), [], ["The study has one arm", "1 test prompt."]),
         (Study({"a": Arm(steps=0), "b": Arm(steps=0)}, "math"), [], ["No arm has been trained"]),
         (Study({"a": Arm(steps=0)}), NOTHING_PASSED, ["no diversity to show", "No run has a value of the main metric"]),
+        (Study({"a": Arm()}), ["UPDATE test_metrics SET value = NULL WHERE step = 0"], ["unmeasured at step 0"]),
         (Study({"a": Arm(steps=0)}, "math"), ["UPDATE runs SET chosen_step = NULL"], ["not evaluated to its end"]),
         (
             Study({name: Arm(fates={1: ("missing", None)}, family="f", values={"x": 1}) for name in "ab"}, seeds=(1,)),

@@ -76,7 +76,8 @@ def _results(report: Report) -> Table:
 
 def _result(row: dict[str, Any]) -> Cell:
     lost = f"\n{row['left_out']:,} of {row['seeds'] * row['prompts']:,} left out" if row["left_out"] else ""
-    return figure(row["value"]), f"from {figure(row['at_step_0'])}{lost}"
+    start = "unmeasured at step 0" if row["at_step_0"] is None else f"from {figure(row['at_step_0'])}"
+    return figure(row["value"]), start + lost
 
 
 def _trade_off(report: Report) -> Markup | None:
