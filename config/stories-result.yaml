@@ -2,7 +2,7 @@
 # The study behind docs/finding.md: the default arms and the shuffled control, with enough seeds for a claim.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 results: results-finding
-seeds: [1, 2, 3]
+seeds: [1, 2, 3, 4]
 
 task: {kind: story, data: data/story_prompts.jsonl}
 train: {steps: 20, prompts_per_step: 2, group_size: 8, max_tokens: 72, temperature: 0.9, learning_rate: 5e-4}
