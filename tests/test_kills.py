@@ -7,7 +7,8 @@ import pytest
 
 from harness import wait_for
 
-TABLES = ("runs", "rollouts", "samples", "metrics", "prompt_metrics", "contrasts")
+TABLES = ("runs", "steps", "rollouts", "samples", "metrics", "prompt_metrics", "contrasts")
+REPEATABLE = "COLUMNS(lambda c: c NOT LIKE '%seconds' AND c <> 'peak_memory_gb')"
 MOMENTS = ["sampling", "saving"] * 5 + ["evaluating"] * 3 + ["scoring"] * 3 + ["database"] * 4
 
 
@@ -48,7 +49,8 @@ def test_twenty_kills_change_nothing(project, twin):
     twin.run()
     assert project.adapter() == twin.adapter()
     assert project.records() == twin.records()
-    for query in (*(f"FROM {table}" for table in TABLES), "SELECT COLUMNS(lambda c: c NOT LIKE '%seconds') FROM steps"):
-        assert project.sql(f"{query} ORDER BY ALL") == twin.sql(f"{query} ORDER BY ALL")
+    for table in TABLES:
+        query = f"SELECT {REPEATABLE} FROM {table} ORDER BY ALL"
+        assert project.sql(query) == twin.sql(query), table
     assert project.sql("SELECT count(*) FROM rollouts") == [(2 * 60 * 16,)]
     assert not count(".*.draft*")
