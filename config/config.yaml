@@ -3,7 +3,7 @@
 # README.md in this folder describes every setting.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 results: results
-seeds: [11, 12, 13, 14]
+seeds: [21, 22, 23, 24]
 
 # A story is one sentence, which the untrained model usually finishes, so most groups give a signal from the first step.
 task:
@@ -17,25 +17,26 @@ task:
 adapter: {kind: lora, rank: 16, alpha: 32}
 engine: {kind: auto}
 train:
-  steps: 12
+  steps: 10
   prompts_per_step: 2
   group_size: 8
   micro_batch_size: 16
   max_tokens: 40
   temperature: 0.8
-  learning_rate: 5e-4
+  learning_rate: 6e-4
   beta: 0.0
-  save_every: 12
+  save_every: 10
 # The embedded judge scores such short stories from 1 to 4, so the quality threshold for a diversity reward is off.
 reward: {quality: 1.0, tau: 0}
 judge: {kind: embedded}
-eval: {every: 12, prompts: 4, test_prompts: 24, samples: 4, set_size: 2}
+eval: {every: 10, prompts: 4, test_prompts: 24, samples: 4, set_size: 2}
 resources: {runs_per_job: auto}
 
+# The diversity rewards are strong, so that ten steps move every seed further than seeds differ from one another.
 arms:
   e0: {}
-  e1: {reward: {deviation: 2.0}}
-  e2: {reward: {coverage: 2.0}}
+  e1: {reward: {deviation: 4.0}}
+  e2: {reward: {coverage: 4.0}}
 
 # An arm wins if its stories differ more from one another, and lose less than a quarter of a point of quality in ten.
 comparison: {metric: deviation, quality_metric: quality, margin: 0.25}

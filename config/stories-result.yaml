@@ -1,9 +1,10 @@
 # yaml-language-server: $schema=schema.json
-# The study behind docs/finding.md: the default study with twice the steps, all test prompts and the shuffled control.
+# The study behind docs/finding.md: the default study with twice the steps and all test prompts. It adds the shuffled
+# control, and an arm that gives diversity no more weight than quality.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 results: results-finding
 store: results/store   # shared with the default study, whose runs this one extends
-seeds: [11, 12, 13, 14]
+seeds: [21, 22, 23, 24]
 
 task:
   kind: story
@@ -15,24 +16,25 @@ task:
   min_sentences: 1
 adapter: {kind: lora, rank: 16, alpha: 32}
 train:
-  steps: 24
+  steps: 20
   prompts_per_step: 2
   group_size: 8
   micro_batch_size: 16
   max_tokens: 40
   temperature: 0.8
-  learning_rate: 5e-4
+  learning_rate: 6e-4
   beta: 0.0
-  save_every: 12
+  save_every: 10
 reward: {quality: 1.0, tau: 0}
-eval: {every: 12, prompts: 4, samples: 4, set_size: 2}
+eval: {every: 10, prompts: 4, samples: 4, set_size: 2}
 resources: {runs_per_job: auto}
 
 arms:
   e0: {}
-  e1: {reward: {deviation: 2.0}}
-  e2: {reward: {coverage: 2.0}}
-  shuffled: {reward: {deviation: 2.0, shuffle: true}}
+  e1: {reward: {deviation: 4.0}}
+  e2: {reward: {coverage: 4.0}}
+  shuffled: {reward: {deviation: 4.0, shuffle: true}}
+  mild: {reward: {deviation: 1.0}}
 
 # An arm wins if its stories differ more from one another, and lose less than a quarter of a point of quality in ten.
 comparison: {metric: deviation, quality_metric: quality, margin: 0.25}
@@ -41,3 +43,4 @@ contrasts:
   - {arm: e2, baseline: e0}
   - {arm: e2, baseline: e1}
   - {arm: e1, baseline: shuffled}
+  - {arm: mild, baseline: e0}
