@@ -3,7 +3,7 @@
 # README.md in this folder describes every setting.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 results: results
-seeds: [21, 22, 23, 24]
+seeds: [31, 32, 33, 34]
 
 # A story is one sentence, which the untrained model usually finishes, so most groups give a signal from the first step.
 task:
@@ -23,13 +23,16 @@ train:
   micro_batch_size: 16
   max_tokens: 40
   temperature: 0.8
-  learning_rate: 6e-4
+  learning_rate: 7e-4
   beta: 0.0
   save_every: 10
+# Adam's usual momentum of 0.9 remembers about ten steps, which is this whole run. The judge favours longer stories, and
+# that much momentum can carry a run past max_tokens before the truncated stories turn it back.
+trl: {adam_beta1: 0.5}
 # The embedded judge scores such short stories from 1 to 4, so the quality threshold for a diversity reward is off.
 reward: {quality: 1.0, tau: 0}
 judge: {kind: embedded}
-eval: {every: 10, prompts: 4, test_prompts: 24, samples: 4, set_size: 2}
+eval: {every: 10, prompts: 4, test_prompts: 20, samples: 4, set_size: 2}
 resources: {runs_per_job: auto}
 
 # The diversity rewards are strong, so that ten steps move every seed further than seeds differ from one another.

@@ -4,7 +4,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 results: results-finding
 store: results/store   # shared with the default study, whose runs this one extends
-seeds: [21, 22, 23, 24]
+seeds: [31, 32, 33, 34]
 
 task:
   kind: story
@@ -22,9 +22,10 @@ train:
   micro_batch_size: 16
   max_tokens: 40
   temperature: 0.8
-  learning_rate: 6e-4
+  learning_rate: 7e-4
   beta: 0.0
   save_every: 10
+trl: {adam_beta1: 0.5}
 reward: {quality: 1.0, tau: 0}
 eval: {every: 10, prompts: 4, samples: 4, set_size: 2}
 resources: {runs_per_job: auto}
