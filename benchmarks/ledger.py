@@ -17,8 +17,6 @@ from pathlib import Path
 
 import duckdb
 
-from grpoflow.config.hashing import digest
-from grpoflow.config.load import load_study
 from grpoflow.judge import Caller
 from grpoflow.judge.budget import Budget
 from grpoflow.judge.cache import VerdictCache
@@ -26,6 +24,8 @@ from grpoflow.judge.ledger import Call, Ledger, Usage
 from grpoflow.report.cost import load_ledger
 from grpoflow.store.journal import Journal
 from grpoflow.store.layout import Store
+from grpoflow.study.load import load_study
+from grpoflow.system.hashing import digest
 
 CALLS, JOBS = 1_000_000, 100
 USAGE = Usage(500, 100, 40)

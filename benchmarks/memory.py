@@ -20,9 +20,9 @@ from speed import prepared, random_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from grpoflow.config.footprint import Footprint
-from grpoflow.config.model_shape import ModelShape
 from grpoflow.core.records import Batch, Request, RolloutGroup, Sampling, ScoredGroup, Trajectory, WeightsVersion
+from grpoflow.planning.footprint import Footprint
+from grpoflow.planning.model_shape import ModelShape
 from grpoflow.system.process import set_up_process
 
 ROWS = 4

@@ -19,13 +19,13 @@ from pathlib import Path
 from typing import Any
 
 import stock_trl
+from grpoflow.data.arrow import load_split
 from stock_trl import Metrics
 
-from grpoflow.config.load import load_study
-from grpoflow.data.arrow import load_split
 from grpoflow.models.fetch import fetch, pin
 from grpoflow.pipeline.prepare import prepare
 from grpoflow.store.layout import ArmStore, Store
+from grpoflow.study.load import load_study
 from grpoflow.system import gpus, machine
 from grpoflow.system.process import set_up_process
 from grpoflow.system.usercode import load_named

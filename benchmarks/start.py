@@ -12,9 +12,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from grpoflow.config.load import load_study
 from grpoflow.pipeline.prepare import prepare
 from grpoflow.store.layout import Store
+from grpoflow.study.load import load_study
 from grpoflow.system.machine import peak_memory_gb
 from grpoflow.system.process import set_up_process
 

@@ -23,10 +23,10 @@ from typing import Any
 import speed
 from stock_trl import Metrics
 
-from grpoflow.config.load import load_study
 from grpoflow.models.fetch import fetch
 from grpoflow.store.formats import read_record
 from grpoflow.store.layout import Store
+from grpoflow.study.load import load_study
 from grpoflow.system import gpus
 from grpoflow.system.process import set_up_process
 

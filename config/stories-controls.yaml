@@ -17,7 +17,7 @@ arms:
   e2: {reward: {coverage: 0.5}}
   shuffled: {reward: {deviation: 0.5, shuffle: true}}
   centred:
-    train: &centred {aggregation: sum_then_normalize, scale_rewards: none}
+    train: &centred {advantage: dr_grpo}
   darling:
     train: *centred
     reward: {quality: 0, darling: 1}

@@ -8,7 +8,6 @@ dependencies:
       - datasets==5.2.0
       - duckdb==2.0.1
       - filelock==4.7.0
-      - greenlet==3.5.6
       - httpx2==2.18.2
       - huggingface_hub==2.8.0
       - Jinja2==3.1.6

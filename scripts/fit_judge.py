@@ -16,13 +16,13 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import spearmanr
 
-from grpoflow.config.inputs import SHIPPED_WEIGHTS
 from grpoflow.config.judges import JudgeWeights, Term
 from grpoflow.core.records import Floats
 from grpoflow.data.tables import read_rows
 from grpoflow.judge.embedded import raw_scores, scores
 from grpoflow.judge.features import Features
 from grpoflow.models.fetch import fetch
+from grpoflow.study.inputs import SHIPPED_WEIGHTS
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 LANGUAGE_MODEL = "distilbert/distilgpt2"

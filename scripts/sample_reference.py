@@ -8,7 +8,6 @@ They are the untrained policy's own under the story task's default settings, for
 import json
 from pathlib import Path
 
-from grpoflow.config.hashing import derive_seed
 from grpoflow.config.settings import Arm
 from grpoflow.core.records import PASS, Policy, Request, Sampling
 from grpoflow.data.entries import Entry, read
@@ -19,6 +18,7 @@ from grpoflow.models.fetch import fetch
 from grpoflow.models.loading import load_causal_lm
 from grpoflow.models.renderer import Renderer
 from grpoflow.rewards.gates import gate
+from grpoflow.system.hashing import derive_seed
 from grpoflow.tasks import reader_of
 
 ARM = Arm.model_validate({"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "task": {"data": "data/story_prompts.jsonl"}})

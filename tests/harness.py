@@ -16,16 +16,18 @@ import psutil
 import pytest
 from ruamel.yaml import YAML
 
+from grpoflow.cohort import Cohort
 from grpoflow.commands.init import init
-from grpoflow.config.load import load_study
-from grpoflow.config.sweeps import overlay
-from grpoflow.pipeline.attempts import work_through
 from grpoflow.pipeline.grouping import Grouping
-from grpoflow.pipeline.jobs import STAGES
+from grpoflow.pipeline.jobs import STAGES, cohort_stage, work_through
+from grpoflow.pipeline.preflight import warn
 from grpoflow.pipeline.requests import Requests
+from grpoflow.pipeline.survey import RUN_STAGES, Survey, preparations
 from grpoflow.pipeline.takeover import take_over
-from grpoflow.store.layout import Store
-from grpoflow.system.files import remove
+from grpoflow.store.seals import Check
+from grpoflow.store.studies import open_store
+from grpoflow.study.load import load_study
+from grpoflow.study.sweeps import overlay
 from grpoflow.system.machine import free_port
 from grpoflow.system.tether import Tethered
 from tiny import PROMPTS
@@ -135,7 +137,7 @@ class Project:
 
     @property
     def store(self):
-        return Store(load_study(self.config))
+        return open_store(load_study(self.config))
 
     def start(self, program, *args, **options):
         command = [BIN / program, *map(str, args)]
@@ -168,22 +170,27 @@ class Project:
         store = self.store
         for name in store.study.model_listings:
             STAGES["fetch"](store, store.pin(name).stem)
-        for reader, arm in {reader.splits(arm): (reader, arm) for reader, arm in store.readers()}.values():
-            for record in reader.downloads(arm):
+        store = open_store(store.study, write=True)
+        for name, setup in preparations(store).items():
+            for record in store.downloads(setup.task):
                 STAGES["download"](store, record.stem)
-            STAGES["prepare"](store, reader.splits(arm).parent.name)
+            STAGES["prepare"](store, name)
         return store
 
     def run(self, *stages):
-        """The DAG's stages without Snakemake, which spares each job's start-up."""
+        """The DAG's stages without Snakemake, which spares each job's start-up. Each run is a cohort of its own."""
         store = self.prepare()
-        for stage in stages or ("train", "sample", "score", "database"):
-            for run in store.study.runs if stage in ("train", "sample", "score") else [()]:
-                STAGES[stage](store, *map(str, run))
+        for stage in stages or (*RUN_STAGES, "database"):
+            for run in store.study.runs if stage in RUN_STAGES else [()]:
+                self.stage(stage, *run, store=store)
         return self
 
-    def stage(self, stage, *wildcards):
-        STAGES[stage](self.store, *map(str, wildcards))
+    def stage(self, stage, *wildcards, store=None):
+        if stage in RUN_STAGES:
+            with Cohort(store or self.store, [wildcards]) as cohort:
+                cohort_stage(stage)(cohort)
+        else:
+            STAGES[stage](store or self.store, *map(str, wildcards))
 
     def share(self, *stages):
         """These stages in the jobs that `resources.runs_per_job` gives, without Snakemake."""
@@ -192,40 +199,20 @@ class Project:
             (self.results / "logs" / stage).mkdir(parents=True, exist_ok=True)
             for job in Grouping(store, None).jobs(store.study.runs):
                 Requests(store).write(stage, job.name, job.runs)
-                work_through(store, stage, job.name, STAGES[stage], self.results / "logs" / stage / "job.log")
+                work_through(store, stage, job.name, self.results / "logs" / stage / "job.log")
         return self
 
     def update(self, until_database=True):
-        """As Snakemake would, run only the jobs whose outputs are missing or older than their stamps or inputs.
-
-        Returns the stages that ran. No report is written.
-        """
-        store, ran = self.store, set()
-        stamps, first = take_over(store), next(iter(store.study.arms))
-
-        def job(stage, output, *wildcards, after=()):
-            inputs = [stamps[".".join(map(str, (stage, *wildcards)))], *after]
-            if not output.exists() or output.stat().st_mtime_ns < max(path.stat().st_mtime_ns for path in inputs):
-                remove(output)
-                STAGES[stage](self.store, *map(str, wildcards))
-                os.utime(output)
+        """As Snakemake would, run only the jobs that are due. Returns their stages. No report is written."""
+        store = self.store
+        survey, ran = Survey(store, Check.PLANNING), set()
+        warn(survey.warnings.values())
+        take_over(store, survey)
+        order = ("fetch", "download", "prepare", "data", "train", "publish", "sample", "score", "final", "database")
+        for stage in order if until_database else order[:-1]:
+            for _, *wildcards in sorted(job for job in survey.due if job[0] == stage):
+                self.stage(stage, *wildcards, store=open_store(store.study, write=True))
                 ran.add(stage)
-            return output
-
-        if not all(reader.is_ready(arm) for reader, arm in store.readers()):
-            self.prepare()
-        job("data", self.results / "data", after=[store.splits(first)])
-        scored = []
-        for run in store.study.runs:
-            trained = job("train", store.published(*run) / "run.json", *run)
-            sampled = job("sample", store.done("sample", *run), *run, after=[trained])
-            scored.append(job("score", store.done("score", *run), *run, after=[sampled]))
-        for arm in store.study.arms:
-            job(
-                "final", self.results / arm / "final", arm, after=[store.published(arm, store.study.seeds[0]) / "final"]
-            )
-        if until_database:
-            job("database", store.database, after=scored)
         return ran
 
     def report(self):

@@ -1,7 +1,5 @@
 """Episodes with a policy that says what a test tells it to, in a tokenizer that can spell anything."""
 
-from contextlib import ExitStack
-
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
@@ -9,9 +7,10 @@ from grpoflow.core.records import Sample, WeightsVersion
 from grpoflow.judge import Caller
 from grpoflow.models.fetch import fetch
 from grpoflow.models.renderer import Renderer
-from grpoflow.pipeline.screening import arm_entries
-from grpoflow.rollouts.build import build_sampler
-from grpoflow.scoring import open_task
+from grpoflow.pipeline.screening import entries_of
+from grpoflow.planning.shared import Shared
+from grpoflow.rollouts.sampler import Draw, Sampler, draw
+from grpoflow.scoring import build_task
 
 END = "<|end|>"
 _TURNS = "{% for m in messages %}<|start|>{{ m.role }}\n@<|end|>\n{% endfor %}"
@@ -75,15 +74,16 @@ class Table:
         project.settings["task"] = {"kind": "env", "max_turn_tokens": 300} | task
         resources, train = {"env_timeout": timeout}, {"group_size": size}
         store = project.edit(model=str(model), resources=resources, train=train).store
-        arm = store.study.arms["e0"]
-        examples = [entry.example for entry in arm_entries(store, arm)][:problems]
+        arm, setup = store.study.arms["e0"], store.arm("e0").setup
+        examples = [entry.example for entry in entries_of(store, setup)][:problems]
         renderer = Renderer(fetch(arm.model), arm.task)
         self.tokenizer, self.engine = renderer.tokenizer, Script(renderer.tokenizer, says)
-        with ExitStack() as stack:
-            stack.enter_context(store.watching("e0"))
-            sampler = build_sampler(store.study, arm, self.engine, renderer, stack, False)
-            self.groups = sampler.draw(examples, WeightsVersion(0), "test")
-            task = stack.enter_context(open_task(store, arm, None, Caller("score")))
+        with Shared() as shared:
+            shared.enter_context(store.study.watching("e0"))
+            sampler = Sampler.of(store.study, setup, renderer, size, arm.train, arm.engine.batch_size, shared)
+            sampler.engine = self.engine
+            self.groups = draw([Draw(sampler, examples, WeightsVersion(0), ("test",))])[0].groups()
+            task = build_task(store, setup, None, Caller("score"), shared, arm.train.steps)
             self.scores = task.score([each.group for each in self.groups], 1)
         self.trajectory, self.completion = self.groups[0].trajectories[0], self.groups[0].group.completions[0]
         self.episode, self.text = self.completion.episode, self.tokenizer.decode(self.trajectory.token_ids)

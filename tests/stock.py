@@ -11,10 +11,12 @@ from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
 from grpoflow.adapters.base import trainable
+from grpoflow.cohort import Cohort
 from grpoflow.core.records import Batch, Request, RolloutGroup, Sampling, ScoredGroup, Trajectory, WeightsVersion
 from grpoflow.models.positions import positions_of
-from grpoflow.train.attempt import Attempt
+from grpoflow.train.collector import LocalCollector
 from grpoflow.train.minibatches import minibatches
+from grpoflow.train.run import TrainingRun
 
 PROMPTS = [(9,), (7, 8, 9, 10, 11), (12, 13)]
 ADVANTAGES = [0.0, 1.0, -0.5, 0.0, 2.0, -1.5]
@@ -36,10 +38,10 @@ class Built:
     """A run's components before its first step."""
 
     def __init__(self, project, name="e0", judge=None):
-        store = project.prepare().arm(name)
-        with Attempt(store, 42, judge).components() as (self.run, policy):
-            self.arm, self.learner, self.model = store.config, self.run.learner, policy.model
-            self.adapter, self.tokenizer = policy.adapter, policy.renderer.tokenizer
+        with Cohort(project.prepare(), [(name, 42)]) as cohort:
+            self.run = run = TrainingRun(cohort.members[0], judge, cohort.shared, LocalCollector())
+            self.arm, self.learner, self.model = cohort.members[0].arm.config, run.learner, run.policy.model
+            self.adapter, self.tokenizer = run.policy.adapter, run.policy.renderer.tokenizer
         self.parameters = list(trainable(self.model).values())
 
     def stir(self):
@@ -54,7 +56,7 @@ class Built:
         requests = [Request(PROMPTS[row % 3], row) for row in range(len(ADVANTAGES))]
         train = self.arm.train
         sampling = Sampling(8, train.temperature, frozenset(range(1, 7)), train.top_p, train.top_k)
-        samples = self.run.collector.sampler.engine.generate(requests, WeightsVersion(0), sampling)
+        samples = self.run.requester.sampler.engine.generate(requests, WeightsVersion(0), sampling)
         ordered = sorted(samples, key=lambda sample: sample.index)
         assert len({len(sample.token_ids) for sample in ordered}) > 1
         return [Trajectory.of_turn(requests[sample.index].prompt_ids, sample) for sample in ordered]
@@ -62,7 +64,7 @@ class Built:
     def first_batch(self):
         """The batch of step 1, ready to learn from."""
         run, batch = self.run, Batch(1)
-        groups = run.collector.collect(run.schedule.prompts(batch, frozenset()), 1, WeightsVersion(0))
+        groups = LocalCollector().collect([run.requester.requests(batch, frozenset())])[0].groups()
         return run.learner.prepare(run.algorithm.select(batch, groups, run.scorer.score(groups, 1)))
 
     def gradient(self, batch):

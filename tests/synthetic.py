@@ -8,10 +8,10 @@ import duckdb
 import numpy as np
 import pyarrow
 
-from grpoflow.config.hashing import derive_seed
 from grpoflow.report.contrasts import add_contrasts
 from grpoflow.report.cost import load_ledger
 from grpoflow.report.sql import insert, quoted, run_script
+from grpoflow.system.hashing import derive_seed
 
 SENTENCE = "the lighthouse keeper found a letter in her coat and read it twice before rain came over cold water"
 WEIGHTS = {

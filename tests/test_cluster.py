@@ -14,11 +14,11 @@ import torch
 from safetensors.torch import load
 
 from grpoflow.config.engines import EngineConfig
-from grpoflow.config.plan import auto_obstacle, vllm_obstacle
 from grpoflow.engines.spec import ResolvedEngine, resolve_engine
 from grpoflow.engines.vllm.engine import names_same_model
 from grpoflow.errors import UserError
 from grpoflow.store.formats import read_record
+from grpoflow.study.plan import auto_obstacle, vllm_obstacle
 from grpoflow.system import gpus
 from grpoflow.system.deadline import OutOfTime, seconds_in
 from harness import wait_for

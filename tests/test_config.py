@@ -3,13 +3,13 @@ import runpy
 
 import jsonschema
 import pytest
+from grpoflow.store.keys import Keys, prepare_key
 
-from grpoflow.config.document import parse_yaml
-from grpoflow.config.keys import Keys, prepare_key
-from grpoflow.config.load import load_study
-from grpoflow.config.passthrough import OWNED, PASSED
-from grpoflow.config.plan import eval_scorers
 from grpoflow.errors import UserError
+from grpoflow.study.document import parse_yaml
+from grpoflow.study.load import load_study
+from grpoflow.study.passthrough import OWNED, PASSED
+from grpoflow.study.plan import eval_scorers
 from harness import ROOT
 
 BASE = "model: org/model\ntask: {kind: story, data: prompts.jsonl}\n"

@@ -7,8 +7,8 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
-
 from grpoflow.data.arrow import arrow_folder
+
 from grpoflow.data.entries import example_of
 from grpoflow.data.rows import MAX_ROW_CHARS
 from grpoflow.data.tables import read_rows

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from scipy.stats import spearmanr, ttest_rel
 
-from grpoflow.config.inputs import SHIPPED_WEIGHTS
 from grpoflow.config.judges import JudgeWeights
 from grpoflow.judge.embedded import scores
 from grpoflow.judge.features import Features
 from grpoflow.models.fetch import fetch
+from grpoflow.study.inputs import SHIPPED_WEIGHTS
 from harness import ROOT
 
 pytestmark = pytest.mark.slow

@@ -5,12 +5,12 @@ import os
 import sys
 
 import pytest
+from grpoflow.store.keys import Keys
 
-from grpoflow.config.imports import local_imports
-from grpoflow.config.keys import Keys
-from grpoflow.config.load import load_study
 from grpoflow.errors import UserError
 from grpoflow.store.layout import Store
+from grpoflow.study.imports import local_imports
+from grpoflow.study.load import load_study
 from grpoflow.system.usercode import call_named
 
 USES = {

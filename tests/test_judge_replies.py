@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpoflow.config.inputs import SHIPPED_RUBRIC
-from grpoflow.config.rubric import Rubric
 from grpoflow.judge.ledger import Usage
 from grpoflow.judge.replies import read_reply, read_score, read_usage
+from grpoflow.study.inputs import SHIPPED_RUBRIC
+from grpoflow.study.rubric import Rubric
 
 
 @pytest.mark.parametrize(

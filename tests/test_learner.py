@@ -12,8 +12,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import tiny
 from grpoflow.adapters.base import trainable
-from grpoflow.config.passthrough import PASSED
 from grpoflow.core.records import Trajectory
+from grpoflow.study.passthrough import PASSED
 from grpoflow.train.learner import Learner
 from stock import (
     ADVANTAGES,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from grpoflow.config.load import load_study
 from grpoflow.errors import UserError
+from grpoflow.study.load import load_study
 
 BASE = "model: org/model\ntask: {kind: story, data: prompts.jsonl}\n"
 ARMS = "arms: {e0: {}}\n"

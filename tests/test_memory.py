@@ -9,16 +9,16 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from grpoflow.train.assembly import _planned
 from transformers import AutoModelForCausalLM
 
 import tiny
-from grpoflow.config.memory import MemoryPlan, plan_memory
-from grpoflow.config.model_shape import ModelShape
 from grpoflow.engines.spec import EngineSpec, ResolvedEngine
 from grpoflow.engines.vllm.server import VllmServer
 from grpoflow.models.fetch import fetch
+from grpoflow.planning.memory import MemoryPlan, plan_memory
+from grpoflow.planning.model_shape import ModelShape
 from grpoflow.system.machine import free_port
-from grpoflow.train.assembly import _planned
 
 #: The sizes in Qwen3-4B's `config.json`.
 QWEN3_4B = {

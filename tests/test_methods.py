@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpoflow
-from grpoflow.config.layers import METHODS
-from grpoflow.config.load import load_study
 from grpoflow.errors import UserError
+from grpoflow.study.layers import METHODS
+from grpoflow.study.load import load_study
 from harness import Project
 from stock import Built
 from tiny import PROMPTS, WORDS

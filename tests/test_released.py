@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 import grpoflow
 from grpoflow.cli import app
-from grpoflow.config.passthrough import PASSED
 from grpoflow.config.settings import StudyFile
+from grpoflow.study.passthrough import PASSED
 from harness import ROOT, Project
 
 RELEASED = ROOT / "tests" / "released"

@@ -8,7 +8,6 @@ import duckdb
 import numpy as np
 import pytest
 
-from grpoflow.config.load import load_study
 from grpoflow.errors import UserError
 from grpoflow.pipeline import looks
 from grpoflow.report.contrasts import add_contrasts
@@ -17,6 +16,7 @@ from grpoflow.report.sql import query
 from grpoflow.stats.decisions import Rule, corrected, row_of
 from grpoflow.stats.sequential import look_level
 from grpoflow.store.rounds import look_path, planned_runs
+from grpoflow.study.load import load_study
 from synthetic import Arm, Study
 
 LOOKS = tuple(range(3, 13))

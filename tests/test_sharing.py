@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from grpoflow.config.memory import MemoryPlan, most_runs
-from grpoflow.config.model_shape import ModelShape
 from grpoflow.engines.torch import grouped
 from grpoflow.models import loading
 from grpoflow.pipeline.grouping import Grouping
+from grpoflow.planning.memory import MemoryPlan, most_runs
+from grpoflow.planning.model_shape import ModelShape
 from grpoflow.system import turns
 from grpoflow.system.deadline import Deadline, Interrupted
 from grpoflow.train.learner import Learner

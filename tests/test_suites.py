@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import grpoflow
-from grpoflow.config.load import load_study
 from grpoflow.errors import UserError
 from grpoflow.store.layout import Store
 from grpoflow.store.unused import unused
+from grpoflow.study.load import load_study
 from tiny import PROMPTS, WORDS
 
 METRICS = """

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from grpoflow.config.plan import eval_metrics
 from grpoflow.core.records import Completion, Group
 from grpoflow.pipeline.prepare import arm_splits
+from grpoflow.study.plan import eval_metrics
 from grpoflow.tasks.base import Tools
 from grpoflow.tasks.checked import build_checker, pass_at_k
 from grpoflow.tasks.promptops import PromptopsTask

@@ -4,7 +4,7 @@
 nolock: true
 rerun-incomplete: true
 keep-going: true
-# Each job's key is in a stamp file among its inputs, so file times are all that Snakemake has to watch.
+# grpoflow decides by its specs which jobs are due, so file times are all that Snakemake has to watch.
 rerun-triggers: [mtime]
 scheduler: greedy
 # While jobs run, show a table of the runs in place of Snakemake's lines. `snakemake -p` shows those lines instead.

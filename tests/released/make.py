@@ -22,12 +22,12 @@ from unittest.mock import patch
 
 import duckdb
 import typer
+from grpoflow.config.passthrough import PASSED
 
 import grpoflow
 import tiny
 from grpoflow.cli import app
 from grpoflow.commands.init import init
-from grpoflow.config.passthrough import PASSED
 from grpoflow.config.settings import StudyFile
 from harness import BIN, wait_for
 from mock_provider import KEY, MockProvider

@@ -3,10 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from grpoflow import _moved
-
-_moved.install()
-
 __version__ = "0.1.0"
 
 #: The rules, profiles and default study. In a checkout these are links to the top-level folders.

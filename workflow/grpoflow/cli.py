@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from grpoflow.config.load import load_study
 from grpoflow.errors import UserError
 from grpoflow.store.layout import Store
-from grpoflow.store.studies import study_in
+from grpoflow.store.studies import open_store, study_in
+from grpoflow.study.load import load_study
 from grpoflow.system.deadline import Interrupted
 from grpoflow.system.process import describe, set_up_process
 from grpoflow.system.secrets import take_secret
@@ -34,11 +34,11 @@ def _open(config: Path, arm: str | None = None) -> tuple[Store, str]:
     study.arm(name)
     for variable in study.secrets:
         take_secret(variable)
-    return Store(study), name
+    return open_store(study), name
 
 
 def _open_results(config: Path) -> Store:
-    return Store(study_in(config)) if config.is_dir() else _open(config)[0]
+    return open_store(study_in(config)) if config.is_dir() else _open(config)[0]
 
 
 @app.command()
@@ -98,7 +98,7 @@ def score(
     from grpoflow.commands.score import score_file
 
     store, name = _open(config, arm)
-    with store.watching(name):
+    with store.study.watching(name):
         score_file(store, name, file)
 
 

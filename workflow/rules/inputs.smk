@@ -1,10 +1,29 @@
+rule begin:
+    """Every job that is due follows this one. Its input is newer than any result until it has run."""
+    input:
+        flow.inputs("begin"),
+    output:
+        begun=flow.results / "store/jobs/{command}.begun",
+    log:
+        flow.results / "store/jobs/{command}.log",
+    localrule: True
+    retries: 0
+    conda:
+        flow.conda
+    shell:
+        "touch -d @1 {input:q} 2> {log:q} && date +%s%N > {output:q}"
+
+
 rule fetch:
     """Download a model and pin its revision, so that later jobs need no network for it."""
+    input:
+        flow.inputs("fetch"),
     output:
         pin=flow.results / "store/models/{key}.json",
     log:
         flow.results / "logs/fetch/{key}.log",
     localrule: True
+    retries: 0
     conda:
         flow.conda
     params:
@@ -15,11 +34,14 @@ rule fetch:
 
 rule download:
     """Copy a data set from the Hub, for the same reason."""
+    input:
+        flow.inputs("download"),
     output:
         record=flow.results / "store/hub/{key}.json",
     log:
         flow.results / "logs/download/{key}.log",
     localrule: True
+    retries: 0
     conda:
         flow.conda
     params:
@@ -31,15 +53,16 @@ rule download:
 rule prepare:
     """Split the prompts, and write them as Arrow."""
     input:
-        unpack(flow.prepare_inputs),
+        flow.inputs("prepare"),
     output:
-        splits=flow.results / "store/data/{key}/splits.json",
+        done=touch(flow.results / "store/jobs/{key}.prepare"),
     log:
         flow.results / "logs/prepare/{key}.log",
+    retries: 2
     conda:
         flow.conda
     resources:
-        mem_mb=flow.memory("prepare"),
+        **flow.resources("prepare"),
     params:
         job=flow.job("prepare"),
     shell:
@@ -49,12 +72,13 @@ rule prepare:
 rule data:
     """Put the first arm's splits where users look for them."""
     input:
-        unpack(flow.data_inputs),
+        flow.inputs("data"),
     output:
         folder=directory(flow.results / "data"),
     log:
         flow.results / "logs/data.log",
     localrule: True
+    retries: 0
     conda:
         flow.conda
     params:

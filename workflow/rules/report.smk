@@ -1,15 +1,37 @@
+checkpoint look:
+    """After each round of runs, decide which to add: more seeds for unsettled contrasts, or a sweep's next points."""
+    input:
+        flow.inputs("look"),
+    output:
+        decision=flow.results / "store/looks/{round}.json",
+    log:
+        flow.results / "logs/look/{round}.log",
+    localrule: True
+    retries: 0
+    conda:
+        flow.conda
+    params:
+        job=flow.job("look"),
+    shell:
+        "{params.job:q} {log:q} {wildcards.round}"
+
+
+flow.look = checkpoints.look
+
+
 rule database:
     """Gather every run, score and judge call into one DuckDB file."""
     input:
-        unpack(flow.database_inputs),
+        flow.inputs("database"),
     output:
         database=flow.results / "study.duckdb",
     log:
         flow.results / "logs/database.log",
+    retries: 2
     conda:
         flow.conda
     resources:
-        mem_mb=flow.memory("database"),
+        **flow.resources("database"),
     params:
         job=flow.job("database"),
     shell:
@@ -19,15 +41,16 @@ rule database:
 rule report:
     """Write the report from the database."""
     input:
-        unpack(flow.report_inputs),
+        flow.inputs("report"),
     output:
         report=flow.results / "report.html",
     log:
         flow.results / "logs/report.log",
+    retries: 2
     conda:
         flow.conda
     resources:
-        mem_mb=flow.memory("report"),
+        **flow.resources("report"),
     params:
         job=flow.job("report"),
     shell:

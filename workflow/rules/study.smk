@@ -21,26 +21,9 @@ onsuccess:
 
 
 onerror:
-    flow.after_failure()
+    flow.after_failure(log)
 
 
 include: "inputs.smk"
-include: "final.smk"
-
-
-if flow.shares_jobs:
-
-    include: "shared.smk"
-
-else:
-
-    include: "train.smk"
-    include: "evaluate.smk"
-
-
-if flow.study.has_rounds:
-
-    include: "rounds.smk"
-
-
+include: "runs.smk"
 include: "report.smk"

@@ -9,12 +9,13 @@ import math
 import re
 import sys
 import time
+from typing import ClassVar
 
 from snakemake_interface_logger_plugins.base import LogHandlerBase
 from snakemake_interface_logger_plugins.common import LogEvent
 
-# A job of several runs writes each run's outputs as that run finishes, before the rule that declares them starts.
-_EARLY_OUTPUT = re.compile(r"Warning: the following output files of rule (publish|sampled|scored) were not present")
+# A cohort's job publishes each run as it ends, before the rule that declares those outputs starts.
+_EARLY_OUTPUT = re.compile(r"Warning: the following output files of rule publish were not present")
 
 
 class LogHandler(LogHandlerBase):
@@ -23,10 +24,13 @@ class LogHandler(LogHandlerBase):
     writes_to_stream, writes_to_file = True, False
     has_filter = has_formatter = needs_rulegraph = False
 
+    #: The handler that Snakemake has made, if a profile has selected it.
+    active: ClassVar["LogHandler | None"] = None
+
     def __post_init__(self) -> None:
         from snakemake.logging import ColorizingTextHandler
 
-        settings = self.common_settings
+        LogHandler.active, settings = self, self.common_settings
         self._usual = ColorizingTextHandler(settings.nocolor, sys.stdout if settings.stdout else sys.stderr)
         self._quiet_from, self._has_failed = math.inf, False
         self._is_brief = not (settings.verbose or settings.printshellcmds or settings.quiet or settings.dryrun)

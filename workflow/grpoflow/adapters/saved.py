@@ -9,12 +9,12 @@ from transformers import AutoTokenizer
 
 from grpoflow.adapters import build_adapter
 from grpoflow.config.adapters import CustomAdapterConfig
-from grpoflow.config.starts import ADAPTER_CODE, ADAPTER_HELPERS, Manifest, is_base_of, read_manifest
 from grpoflow.config.training import TrainConfig
 from grpoflow.errors import UserError
 from grpoflow.models.fetch import Pretrained, fetch
 from grpoflow.models.loading import load_causal_lm
 from grpoflow.store.published import OUTDATED
+from grpoflow.study.starts import ADAPTER_CODE, ADAPTER_HELPERS, Manifest, is_base_of, read_manifest
 
 log = logging.getLogger(__name__)
 

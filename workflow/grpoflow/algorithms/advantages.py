@@ -14,7 +14,7 @@ from grpoflow.system.usercode import call_named
 
 def advantages(groups: Sequence[GroupScore], arm: Arm, weights: Mapping[str, float] | None = None) -> Floats:
     """One for each completion, by the arm's named estimator. NaN marks a row without a verdict."""
-    weights, train = weights or arm.weights, arm.train
+    weights, train = weights or arm.reward_weights, arm.train
     if train.estimator == "gdpo":
         least = arm.reward.min_std
         scaled = [{name: z_score(row, least.get(name, 0)) for name, row in group.channels.items()} for group in groups]

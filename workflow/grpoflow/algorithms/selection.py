@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from grpoflow.algorithms.advantages import advantages, own_advantages
-from grpoflow.config.hashing import derive_seed
 from grpoflow.config.rewards import ADDED_CHANNELS
 from grpoflow.config.settings import Arm
 from grpoflow.core.records import Batch, Floats, GroupScore, RolloutGroup, ScoredGroup
 from grpoflow.rewards.statistics import is_tied, weighted_sum
+from grpoflow.study.setups import Setup
+from grpoflow.system.hashing import derive_seed
 
 _COIN = "placebo"
 
@@ -65,12 +66,12 @@ class Algorithm:
 
     @property
     def _weights(self) -> dict[str, float]:
-        return {_COIN: 1.0} if self.arm.train.placebo else self.arm.weights
+        return {_COIN: 1.0} if self.arm.train.placebo else self.arm.reward_weights
 
     @property
     def _task_weights(self) -> dict[str, float]:
         """The weights without those that only shape the reward, unless there are no others."""
-        shaping = {name for name in self.arm.added_channels if ADDED_CHANNELS[name].shaping}
+        shaping = {name for name in Setup.of(self.arm).added_channels if ADDED_CHANNELS[name].shaping}
         weights = {name: weight for name, weight in self._weights.items() if weight}
         return {name: weight for name, weight in weights.items() if name not in shaping} or weights
 

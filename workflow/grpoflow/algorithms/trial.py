@@ -9,6 +9,7 @@ from grpoflow.algorithms.advantages import own_advantages
 from grpoflow.config.settings import Arm
 from grpoflow.core.records import PASS, GroupScore
 from grpoflow.errors import UserError
+from grpoflow.study.setups import Setup
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +31,13 @@ def _try_advantage(target: str, arm: Arm, code: Mapping[str, str]) -> bool:
     """Groups with one right answer, one wrong one, and, unless the arm drops tied groups, none right and all right."""
     size, prompts = arm.train.group_size, arm.train.prompts_per_step
     counts = [1, size - 1, *([] if arm.train.drop_tied else [0, size])]
-    names, random = dict.fromkeys([*arm.weights, *arm.added_channels]), np.random.default_rng(0)
+    names, random = dict.fromkeys([*arm.reward_weights, *Setup.of(arm).added_channels]), np.random.default_rng(0)
     moves = False
     for first in range(0, len(counts), prompts):
         rewards = [(np.arange(size) < counts[(first + row) % len(counts)]).astype(np.float64) for row in range(prompts)]
         groups = [GroupScore(dict.fromkeys(names, row), {}, [PASS] * size, {}) for row in rewards]
-        lengths = random.integers(1, arm.policy_tokens + 1, (prompts, size)).tolist()
-        moves |= bool(own_advantages(target, code, groups, arm.weights, lengths, 1).any())
+        lengths = random.integers(1, Setup.of(arm).policy_tokens + 1, (prompts, size)).tolist()
+        moves |= bool(own_advantages(target, code, groups, arm.reward_weights, lengths, 1).any())
     return moves
 
 

@@ -7,22 +7,22 @@ from grpoflow.algorithms.trial import try_own_functions
 from grpoflow.commands.memory import print_memory
 from grpoflow.commands.terminal import print_table
 from grpoflow.config.judges import ApiJudgeConfig
-from grpoflow.config.layers import differences
-from grpoflow.config.plan import eval_steps
-from grpoflow.config.settings import Arm
-from grpoflow.config.study import Study
 from grpoflow.data.overlaps import overlaps, prepared_ids
 from grpoflow.environments.host import Host, problem_of
 from grpoflow.judge.estimate import ASSUMPTIONS, study_calls, total_usd
 from grpoflow.pipeline.grouping import Grouping
 from grpoflow.pipeline.preflight import preflight
-from grpoflow.pipeline.prepare import arm_splits, sized
-from grpoflow.pipeline.screening import arm_entries
+from grpoflow.pipeline.prepare import sized
+from grpoflow.pipeline.screening import entries_of, splits_of
 from grpoflow.report.cost import dollars
 from grpoflow.report.wording import count, setting
 from grpoflow.stats.sequential import look_level
 from grpoflow.store.layout import Store
 from grpoflow.store.rounds import round_runs
+from grpoflow.study.layers import differences
+from grpoflow.study.plan import eval_steps
+from grpoflow.study.resolved import Study
+from grpoflow.study.setups import Setup
 from grpoflow.system import gpus, machine
 from grpoflow.system.secrets import take_secret
 
@@ -32,11 +32,11 @@ def check(store: Store) -> None:
     preflight(store)
     store, counts = sized(store, sparing=True)
     study = store.study
-    for arm in {(arm.train, tuple(arm.weights.items())): arm for arm in study.arms.values()}.values():
+    for arm in {(arm.train, tuple(arm.reward_weights.items())): arm for arm in study.arms.values()}.values():
         try_own_functions(arm, study.code)
-    views = (view for arm in study.arms.values() for view in arm.with_suites)
-    for arm in {view.task.model_dump_json(): view for view in views if view.task.has_turns}.values():
-        _try_episode(store, arm)
+    setups = [setup for arm in study.arms.values() for setup in Setup.of(arm).with_suites]
+    for setup in {each.task.model_dump_json(): each for each in setups if each.task.has_turns}.values():
+        _try_episode(store, setup)
     for overlap in overlaps(store, _ids):
         print(f"warning: {overlap}", file=sys.stderr)
     up_to = "up to " if study.has_rounds else ""
@@ -51,7 +51,7 @@ def check(store: Store) -> None:
                 "/".join(map(str, counts[name].values())) if name in counts else "on the Hub",
                 arm.train.steps,
                 ", ".join(map(str, eval_steps(arm, arm.train.steps))),
-                " + ".join(f"{weight:g} {channel}" for channel, weight in arm.weights.items() if weight),
+                " + ".join(f"{weight:g} {channel}" for channel, weight in arm.reward_weights.items() if weight),
             )
             for name, arm in study.arms.items()
         ),
@@ -62,7 +62,7 @@ def check(store: Store) -> None:
     if study.looks:
         level = look_level(tuple(study.looks), len(study.contrasts))
         print(f"Each contrast is tested at {count(len(study.looks), 'look')} at most, each at a level of {level:.2g}.")
-    if any(suite.uses_judge for arm in study.arms.values() for suite in arm.suites.values()):
+    if any(setup.is_suite and setup.uses_judge for setup in setups):
         print("The judge calls of eval.suites are not in the estimate. The budget does count them.")
     planned = study_calls(study, counts)
     if not planned:
@@ -95,21 +95,21 @@ def check(store: Store) -> None:
             print(f"${variable} is not set here, and the study will not start without it.")
 
 
-def _try_episode(store: Store, arm: Arm) -> None:
+def _try_episode(store: Store, setup: Setup) -> None:
     """Load the environment and the tools, and reset the first problem, unless its data must first be downloaded."""
-    with closing(Host(store.study, arm)) as host:
-        if all(isinstance(source, str) for source in arm.task.data):
-            example = next(arm_entries(store, arm)).example
-            with closing(host.open(example, problem_of(arm, example))) as session:
+    with closing(Host(store.study, setup)) as host:
+        if all(isinstance(source, str) for source in setup.task.data):
+            example = next(entries_of(store, setup)).example
+            with closing(host.open(example, problem_of(setup, example))) as session:
                 session.answer()
                 session.ask("close").answer()
 
 
-def _ids(store: Store, name: str) -> dict[str, set[str]] | None:
+def _ids(store: Store, setup: Setup) -> dict[str, set[str]] | None:
     """Data that is not prepared is read here, unless it must first be downloaded."""
-    if (found := prepared_ids(store, name)) or store.downloads(name):
+    if (found := prepared_ids(store, setup)) or store.downloads(setup.task):
         return found
-    return {split: {row.id for row in rows} for split, rows in arm_splits(store, name, False).examples.items()}
+    return {split: {row.id for row in rows} for split, rows in splits_of(store, setup, False).examples.items()}
 
 
 def _print_jobs(store: Store) -> None:

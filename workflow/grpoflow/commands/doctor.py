@@ -17,6 +17,7 @@ from grpoflow.errors import UserError
 from grpoflow.judge.provider import Provider
 from grpoflow.models.device import compiler_fault, gpu_fault
 from grpoflow.store.layout import Store
+from grpoflow.study.setups import Setup
 from grpoflow.system import gpus, locks
 from grpoflow.system.process import describe
 from grpoflow.tasks.checked import sandbox_of
@@ -103,8 +104,10 @@ def _sandbox(store: Store | None) -> Finding:
 
 def _vllm(store: Store | None) -> Finding:
     arms = store.study.arms.values() if store else ()
-    engines = [engine for arm in arms for engine in (arm.engine, arm.eval_engine, arm.frozen_engine) if engine]
-    started = [engine for engine in engines if engine.kind in ("vllm", "server") and not engine.url]
+    engines = [
+        engine for arm in arms for engine in (arm.engine, arm.eval_engine, Setup.of(arm).frozen_engine) if engine
+    ]
+    started = [engine for engine in engines if engine.starts_vllm]
     versions = []
     for engine in {engine.python: engine for engine in started or engines or [EngineConfig()]}.values():
         if not (python := find_vllm(engine)):

@@ -1,14 +1,14 @@
 """`grpoflow evaluate`."""
 
-import sys
-
+from grpoflow.cohort import Cohort
 from grpoflow.commands.terminal import print_table
 from grpoflow.core.records import mean_of
 from grpoflow.errors import UserError
 from grpoflow.evaluate.sample import sample
 from grpoflow.evaluate.score import score
-from grpoflow.store.formats import read_record
+from grpoflow.models.fetch import pin
 from grpoflow.store.layout import Store
+from grpoflow.store.studies import open_store
 from grpoflow.system import gpus
 
 _SHOWN = ("accuracy", "reward", "format", "quality", "gate_pass", "deviation", "vendi", "words")
@@ -17,21 +17,26 @@ _SHOWN = ("accuracy", "reward", "format", "quality", "gate_pass", "deviation", "
 def evaluate(store: Store) -> None:
     """Sample and score the checkpoints that the DAG would, under the same keys, so that it reuses them."""
     gpus.use(gpus.visible(), 1)
-    for warning in store.released.settle():
-        print(f"warning: {warning}", file=sys.stderr)
-    for name in filter(store.is_ready, store.study.arms):
-        if not all(view.is_ready(name) for view in store.views(name)):
-            raise UserError(f"the data for {name}'s eval.suites or eval.metrics is not prepared; run the workflow")
-    runs = [(store.arm(name), seed) for name, seed in store.study.runs if store.is_ready(name)]
-    work = [(arm, seed, files) for arm, seed in runs if (files := arm.samples(seed))]
-    if not work:
+    store = open_store(store.study, write=True)
+    for model in store.study.model_listings:
+        if not store.pin(model).exists() and any(store.arm(name).is_ready for name in store.study.arms):
+            pin(store, model)
+    arms = {name: arm for name in store.study.arms if (arm := store.arm(name)).is_ready}
+    for name in (
+        name for name, arm in arms.items() if not all(store.data(each).path.exists() for each in arm.setup.with_data)
+    ):
+        raise UserError(f"the data for {name}'s eval.suites or eval.metrics is not prepared; run the workflow")
+    runs = [(name, seed) for name, seed in store.study.runs if name in arms and arms[name].samples(seed)]
+    if not runs:
         raise UserError(f"{store.study.results} has no checkpoint of {store.study.source} yet")
     rows = []
-    for arm, seed, files in work:
-        sample(arm, seed, files)
-        score(arm, seed, files)
-        for (split, step), samples in files.items():
-            groups = [group["metrics"] for group in read_record(arm.scores(samples, split)[""])["groups"]]
+    for arm, seed in ((arms[name], seed) for name, seed in runs):
+        wanted = arm.samples(seed)  # training may add more meanwhile
+        for stage in (sample, score):
+            with Cohort(store, [(arm.name, seed)]) as cohort:
+                stage(cohort, wanted)
+        for (split, step), samples in wanted.items():
+            groups = [group["metrics"] for group in arm.scores(samples, split)[""].read()["groups"]]
             means = {name: mean_of([group[name] for group in groups]) for name in _SHOWN if name in groups[0]}
             shown = {name: None if mean is None else f"{mean:.3f}" for name, mean in means.items()}
             rows.append({"arm": arm.name, "seed": seed, "split": split, "step": step, **shown})

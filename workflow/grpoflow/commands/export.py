@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from grpoflow.config.adapters import AdapterConfig, LoraAdapterConfig, ReftAdapterConfig
-from grpoflow.config.starts import read_manifest
 from grpoflow.errors import UserError
+from grpoflow.study.starts import read_manifest
 from grpoflow.system.files import staged
 
 

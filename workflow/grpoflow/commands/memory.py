@@ -3,11 +3,11 @@
 import functools
 from collections import defaultdict
 
-from grpoflow.config.memory import MemoryPlan, plan_memory
-from grpoflow.config.model_shape import ModelShape
 from grpoflow.errors import UserError
 from grpoflow.models.fetch import config_file
 from grpoflow.pipeline.grouping import expected_engine
+from grpoflow.planning.memory import MemoryPlan, plan_memory
+from grpoflow.planning.model_shape import ModelShape
 from grpoflow.store.layout import Store
 from grpoflow.system import gpus
 

@@ -40,7 +40,7 @@ def _show(store: Store, items: list[Unused]) -> None:
     rows = [(item.kind, str(item.path), decimal(item.size)) for item in items if item.kind not in _GROUPED]
     for kind in _GROUPED:
         if sizes := [item.size for item in items if item.kind == kind]:
-            rows.append((kind, f"{count(len(sizes), 'file')} in {store.root / kind}", decimal(sum(sizes))))
+            rows.append((kind, f"{count(len(sizes), 'result')} in {store.root / kind}", decimal(sum(sizes))))
     print_table(("what", "where", "size"), rows)
 
 

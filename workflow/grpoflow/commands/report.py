@@ -1,18 +1,19 @@
 """`grpoflow report`."""
 
-import os
 import tempfile
 from pathlib import Path
 
 import duckdb
 
 from grpoflow.errors import UserError
-from grpoflow.pipeline.stamps import database_is_current
+from grpoflow.pipeline.survey import Survey
 from grpoflow.report.database import fill_database
 from grpoflow.report.page import write_report
 from grpoflow.report.sql import query
 from grpoflow.store.layout import Store
+from grpoflow.store.seals import Stored
 from grpoflow.store.studies import frozen_path, predecessor
+from grpoflow.system.files import remove
 
 
 def report(store: Store) -> None:
@@ -26,13 +27,13 @@ def report(store: Store) -> None:
         with duckdb.connect(database := Path(folder, "study.duckdb")) as db:
             fill_database(db, store)
             [runs] = query(db, "SELECT count(chosen_step) AS ended, count(*) AS planned FROM runs")
-        partial = None
-        if runs["ended"] < runs["planned"] or (study.has_rounds and not database_is_current(store)):
+        partial, is_current = None, ("database",) not in Survey(store).due
+        if runs["ended"] < runs["planned"] or (study.has_rounds and not is_current):
             partial = (
                 f"{runs['ended']} of the {runs['planned']} runs so far planned have been evaluated to their end. "
                 "A verdict can still change, and stopping because of one voids its error rate."
             )
         write_report(database, store.report, partial)
-    if not database_is_current(store):
-        os.utime(store.report, (0, 0))  # so that the workflow replaces it
+    if not is_current:
+        remove(Stored(store.report).seal)  # so that the workflow replaces it
     print(f"{store.report} is partial. {partial}" if partial else f"The report is {store.report}.")

@@ -7,7 +7,6 @@ from contextlib import closing
 from pathlib import Path
 
 from grpoflow.algorithms.selection import Algorithm
-from grpoflow.config.plan import extra_columns
 from grpoflow.config.tasks import TaskConfig
 from grpoflow.core.records import Completion, Example, Group, optional
 from grpoflow.data.entries import read, warnings_of
@@ -16,8 +15,9 @@ from grpoflow.data.tables import read_rows
 from grpoflow.errors import UserError
 from grpoflow.judge import Caller
 from grpoflow.models.fetch import locate
+from grpoflow.planning.shared import Shared
 from grpoflow.rewards.rows import reward_rows
-from grpoflow.scoring import judge_of, open_task
+from grpoflow.scoring import build_task, judge_of
 from grpoflow.store.layout import Store
 from grpoflow.tasks import reader_of, task_class
 from grpoflow.tasks.checked import CheckedTask, build_checker
@@ -25,14 +25,14 @@ from grpoflow.tasks.checked import CheckedTask, build_checker
 
 def score_file(store: Store, name: str, file: Path) -> None:
     """Score a file as training would score one batch, and print the rows in the file's order."""
-    arm, caller = store.study.arms[name], Caller("score")
+    arm, setup, caller = store.study.arms[name], store.arm(name).setup, Caller("score")
     if arm.task.environment:
         raise UserError(f"{store.study.source}: {name} is scored by its environment as it plays, and not from a file")
     groups: dict[Example, Group] = {}
     first_places: dict[Example, str] = {}
     places, said, tokenize = [], set[str](), _tokenizer(store, name)
     for row in read_rows(file, [*known_columns(arm.task), "completion"], arm.task.columns, strict=False):
-        example, _ = read(row, reader_of(arm.task, columns=extra_columns(arm)["columns"]))
+        example, _ = read(row, reader_of(arm.task, setup.keeps_columns))
         if not example.prompt:
             raise UserError(f"{row.place}: the prompt is empty")
         key, text = Example(example.id, "", reference=example.reference), row.verbatim("completion")
@@ -45,7 +45,8 @@ def score_file(store: Store, name: str, file: Path) -> None:
 
     refused = _refused(arm.task, first_places)
     groups = {key: group for key, group in groups.items() if key not in refused}
-    with open_task(store, arm, judge_of(store, arm, caller), caller) as task:
+    with Shared() as shared:
+        task = build_task(store, setup, judge_of(store, setup, caller, shared), caller, shared, arm.train.steps)
         scores = task.score(list(groups.values()), None)
     algorithm = Algorithm(arm, store.study.seeds[0], store.study.code)
     signals = [algorithm.signal(score, key.id, 1) for key, score in zip(groups, scores, strict=True)]
@@ -54,9 +55,9 @@ def score_file(store: Store, name: str, file: Path) -> None:
     rows = {
         (key, index): {"id": key.id, **row, "advantage": optional(next(remaining))}
         for key, score in zip(groups, scores, strict=True)
-        for index, row in enumerate(reward_rows(score, arm.weights))
+        for index, row in enumerate(reward_rows(score, arm.reward_weights))
     }
-    unscored = {"gate": "refused", "correct": False, **dict.fromkeys((*arm.weights, "reward", "advantage"))}
+    unscored = {"gate": "refused", "correct": False, **dict.fromkeys((*arm.reward_weights, "reward", "advantage"))}
     for key, index in places:
         cells = {"id": key.id, **unscored} if key in refused else rows[key, index]
         print(

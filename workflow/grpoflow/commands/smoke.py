@@ -7,24 +7,24 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from grpoflow.config.inputs import SHIPPED_WEIGHTS
+from grpoflow.cohort import Cohort
 from grpoflow.config.judges import ApiJudgeConfig, EmbeddedJudgeConfig, JudgeWeights
 from grpoflow.config.settings import LoggingConfig
-from grpoflow.config.study import SHIPPED, Study
 from grpoflow.errors import UserError
 from grpoflow.evaluate.sample import sample
 from grpoflow.evaluate.score import score
-from grpoflow.judge import Caller
 from grpoflow.judge.estimate import Counts, prompts_evaluated, study_prompts
 from grpoflow.models.fetch import pin
 from grpoflow.pipeline.preflight import preflight
 from grpoflow.pipeline.prepare import prepare, sized
-from grpoflow.scoring import judge_of
 from grpoflow.store.formats import read_record
 from grpoflow.store.layout import Store
+from grpoflow.study.inputs import SHIPPED_WEIGHTS
+from grpoflow.study.plan import api_judges
+from grpoflow.study.resolved import SHIPPED, Study
 from grpoflow.system import gpus, machine
 from grpoflow.train.guardrail import History, cause_of_ties
-from grpoflow.train.stage import check_data, in_each_process, train
+from grpoflow.train.stage import train
 
 _BATCHES = 2
 
@@ -39,17 +39,11 @@ def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
         scratch = Store(_trial(store.study, name, Path(folder), paid and not dry), store if paid else None)
         for model in scratch.study.models(name):
             pin(scratch, model)
-        prepare(scratch, name)
-        arm = scratch.arm(name)
-        check_data(arm)
-        if dry:
-            from grpoflow.train.attempt import Attempt
-
-            judge = judge_of(scratch, arm.config, Caller("smoke"))
-            parameters = in_each_process(Attempt.count_parameters, arm, seed, judge)
-            print(f"The trainer builds, with {parameters:,} trainable parameters.")
-        else:
-            train(arm, seed)
+        prepare(scratch, scratch.arm(name).setup)
+        with Cohort(scratch, [(name, seed)]) as cohort:
+            train(cohort, dry)
+        if not dry:
+            arm = scratch.arm(name)
             run = arm.run(seed)
             if reason := read_record(run.outcome)["reason"]:
                 raise UserError(f"the trial stopped: {reason}")
@@ -57,9 +51,10 @@ def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
             _warn_of_ties(run.history(run.steps))
             _free_trainer()
             what = ("validation", run.steps)
-            started, last = time.monotonic(), {what: arm.samples(seed)[what]}
-            sample(arm, seed, last)
-            score(arm, seed, last)
+            started = time.monotonic()
+            for stage in (sample, score):
+                with Cohort(scratch, [(name, seed)]) as cohort:
+                    stage(cohort, [what])
             prompt_seconds = (time.monotonic() - started) / prompts_evaluated(arm.config, counts[name], what[:1])
             step_seconds = fmean(step["seconds"] for step in run.history(run.steps)[run.steps // _BATCHES :])
             _project(store.study, counts, step_seconds, prompt_seconds)
@@ -90,14 +85,14 @@ def _trial(study: Study, name: str, results: Path, paid: bool) -> Study:
     changes |= {key: None for key in ("init_from", "teacher") if getattr(arm, key) in study.arms}
     if study.parents(name):
         print("The trial starts from the base model, and not from another arm's result.")
-    if arm.views:
+    if arm.eval.suites or arm.eval.metrics:
         print("The trial leaves out eval.suites and eval.metrics, so their time is not in the figures.")
     if arm.resources.nodes > 1:
         print(f"The trial runs on this node alone, and not on {arm.resources.nodes}.")
         shard = arm.resources.shard and arm.resources.processes > 1
         changes["resources"] = arm.resources.model_copy(update={"nodes": 1, "shard": shard})
-    weights, listings = dict(study.weights), dict(study.model_listings)
-    if arm.api_judges and not paid:
+    weights, listings = dict(study.judge_weights), dict(study.model_listings)
+    if api_judges(arm) and not paid:
         print("No API judge is called, so its time is not in the figures. --paid calls it.")
         changes["eval"] = evaluation.model_copy(update={"judge": None})
         if isinstance(arm.judge, ApiJudgeConfig):
@@ -105,7 +100,13 @@ def _trial(study: Study, name: str, results: Path, paid: bool) -> Study:
             weights[SHIPPED] = JudgeWeights.model_validate_json(SHIPPED_WEIGHTS.read_bytes())
             listings |= {model: model for model in (weights[SHIPPED].embedder, weights[SHIPPED].language_model)}
     arms = {name: arm.model_copy(update=changes)}
-    trial = {"results": results, "common_store": None, "arms": arms, "weights": weights, "model_listings": listings}
+    trial = {
+        "results": results,
+        "common_store": None,
+        "arms": arms,
+        "judge_weights": weights,
+        "model_listings": listings,
+    }
     return study.model_copy(update=trial | {"sweeps": {}, "tuning_seeds": []})
 
 

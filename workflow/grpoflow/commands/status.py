@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections import defaultdict
+from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
 
@@ -9,11 +11,14 @@ import duckdb
 
 from grpoflow.commands.terminal import print_table
 from grpoflow.core.records import mean_of
+from grpoflow.errors import UserError
 from grpoflow.pipeline.cautions import cautions
-from grpoflow.pipeline.stamps import database_is_current
+from grpoflow.pipeline.survey import Survey
 from grpoflow.report.cost import dollars, load_ledger, spending
 from grpoflow.report.states import State, state_of
-from grpoflow.store.layout import Store
+from grpoflow.store.changes import Changes
+from grpoflow.store.formats import Damaged
+from grpoflow.store.layout import ArmStore, Store
 from grpoflow.store.published import left_over
 from grpoflow.store.rounds import planned_runs
 from grpoflow.store.run import Run
@@ -29,7 +34,7 @@ def show_status(store: Store) -> None:
         load_ledger(db, store)
         cost = spending(db)
     spent = {(part["arm"], part["seed"]): part["total_usd"] for part in cost["by_run"]}
-    rows, notes, untrained = [], [], []
+    rows, notes, survey = [], [], Survey(store)
     for name, seed in planned_runs(store):
         state, train = state_of(store, name, seed), store.study.arms[name].train
         goal = state.run.steps if state.run else f"{train.epochs:g} epochs" if train.epochs else train.steps
@@ -44,8 +49,6 @@ def show_status(store: Store) -> None:
             if state.steps:
                 done = store.arm(name).evaluated(seed)
                 evaluated = ", ".join(str(step) for split, step in done if split == "validation")
-        if not (state.run and state.run.outcome.exists()) or state.status == "damaged":
-            untrained.append(f"{name} seed {seed}")
         shown = None if reward is None else f"{reward:.2f}"
         paid = dollars(spent.get((name, seed), 0.0))
         status = "not started" if state.status == "missing" else state.status
@@ -53,17 +56,23 @@ def show_status(store: Store) -> None:
         remarks.append(state.trained_under and f"trained under an {state.trained_under}")
         notes += [f"{name} seed {seed}: {remark}" for remark in remarks if remark]
     print_table(("arm", "seed", "state", "step", "training reward", "time left", "evaluated", "spent"), rows)
-    # A dry run also lists a job for a run that only needs publishing, as after an arm is renamed.
+    untrained = [f"{name} seed {seed}" for name, seed in planned_runs(store) if ("train", name, seed) in survey.due]
     notes.append(
         f"The workflow would train: {', '.join(untrained)}." if untrained else "The workflow would train nothing."
     )
-    print(*notes, *_store_notes(store), f"Spent in all: {dollars(cost['total_usd'])}", sep="\n")
+    print(
+        *notes,
+        *_reasons(store, survey),
+        *_store_notes(store, survey),
+        f"Spent in all: {dollars(cost['total_usd'])}",
+        sep="\n",
+    )
 
 
 def _time_left(state: State, run: Run, seconds: list[float]) -> tuple[str | None, str | None]:
     """The estimate from recent steps' `seconds`, and a remark. Their pace says nothing of a run that has gone quiet."""
     if state.status == "running":
-        marks = (run.attempt_mark, run.step_file(state.steps), run.beginning)
+        marks = (run.attempt_mark, run.step_file(state.steps), run.beginning.path)
         quiet = time.time() - max((path.stat().st_mtime for path in marks if path.exists()), default=time.time())
         if not seconds:
             return "unknown", f"no step has ended in {_clock(quiet)}"
@@ -77,12 +86,40 @@ def _clock(seconds: float) -> str:
     return str(timedelta(seconds=max(1, math.ceil(seconds))))
 
 
-def _store_notes(store: Store) -> list[str]:
+def _reasons(store: Store, survey: Survey) -> list[str]:
+    """Why each stale stage would run, in a line for each arm. A run that is merely new or unfinished gets none."""
+    changes, seeds = Changes(store), defaultdict(list)
+    for arm in map(store.arm, store.study.arms):
+        for seed in store.study.seeds_of(arm.name):
+            with suppress(Damaged):
+                if (stages := survey.stages((arm.name, seed))) and (
+                    found := _differences(changes, arm, seed, stages[0])
+                ):
+                    seeds[arm.name, f"{', '.join(found)} (reruns {stages[0]})"].append(seed)
+    lines = []
+    for (name, reason), own in seeds.items():
+        is_all = len(own) == sum(arm == name for arm, _ in planned_runs(store))
+        lines.append(f"{name}{'' if is_all else ' seed ' + ', '.join(map(str, own))}: {reason}")
+    try:
+        changes.refuse_changed_defaults(store.study.runs)
+    except UserError as refusal:
+        lines.append(f"The workflow would stop: {refusal}")
+    return lines
+
+
+def _differences(changes: Changes, arm: ArmStore, seed: int, stage: str) -> list[str]:
+    if stage == "train":
+        return changes.of_run(arm, seed)
+    absent = (each for each in arm.with_scores(arm.samples(seed)) if not each.path.exists())
+    return list(dict.fromkeys(line for each in absent for line in changes.of_evaluation(each)))
+
+
+def _store_notes(store: Store, survey: Survey) -> list[str]:
     notes, study = cautions(store), store.study
-    if store.stored_runs() and (unready := [name for name in study.arms if not store.is_ready(name)]):
+    if store.stored_runs() and (unready := [name for name in study.arms if not store.arm(name).is_ready]):
         cause = "data or models that are new, changed or moved, so the workflow has yet to see which stored runs fit"
         notes.append(f"{', '.join(unready)}: {cause}.")
-    if store.database.exists() and not database_is_current(store):
+    if store.database.exists() and ("database",) in survey.due:
         notes.append(f"{store.report} and {store.database} are out of date; run the workflow to replace them.")
     if folders := left_over(store):
         notes.append(f"Not part of the study: {', '.join(map(str, folders))}. `grpoflow prune` can delete them.")

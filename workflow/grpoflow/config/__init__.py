@@ -1,1 +1,1 @@
-"""The study file: its settings, arm overlays and stage keys. Imports no torch."""
+"""The settings of a study, and nothing else."""

@@ -7,6 +7,9 @@ from pydantic import Discriminator, Field, JsonValue, Tag, field_validator
 
 from grpoflow.config.block import CODE_NAME, Block, default_kind, invalid
 from grpoflow.config.engines import VLLM_RANKS
+from grpoflow.config.stages import (
+    SAMPLING,
+)
 from grpoflow.errors import suggest
 
 _POSITION = re.compile(r"all|prefill|first|last|f[1-9]\d*(\+l[1-9]\d*)?|l[1-9]\d*")
@@ -21,6 +24,8 @@ def position_counts(position: str) -> tuple[int, int] | None:
 
 class AdapterConfig(Block):
     """What every adapter has."""
+
+    AFFECTS = SAMPLING
 
     kind: str
 

@@ -1,13 +1,14 @@
 """The base of every block of settings."""
 
 import difflib
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
 
 from grpoflow.config.foreign_names import pointer
+from grpoflow.config.stages import Affects
 from grpoflow.errors import suggest
 
 ENVIRONMENT_NAME = r"^[A-Za-z_][A-Za-z0-9_]*$"
@@ -40,6 +41,9 @@ class Block(BaseModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    #: What each setting affects that does not declare its own stages.
+    AFFECTS: ClassVar[Affects | None] = None
 
     @model_validator(mode="before")
     @classmethod

@@ -5,12 +5,17 @@ from typing import Annotated, Any, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from grpoflow.config.block import Block, invalid
+from grpoflow.config.stages import (
+    REPORT,
+)
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class SeedRange(Block):
     """Seeds that are added until each contrast is settled. Fix these before the runs, as they set each test's level."""
+
+    AFFECTS = REPORT
 
     min: int = Field(3, ge=3, le=100)
     """The seeds that every arm gets before the first look at the contrasts."""
@@ -45,6 +50,8 @@ Seeds = Annotated[
 class TuningConfig(Block):
     """How each sweep's best arm is chosen."""
 
+    AFFECTS = REPORT
+
     seeds: list[Seed] = []
     """Seeds for the sweeps alone. After each, the points that are plainly worse on validation are dropped. Only the
     best point then trains with the study's own seeds. Unset: every point trains with the study's seeds."""
@@ -52,6 +59,8 @@ class TuningConfig(Block):
 
 class Contrast(Block):
     """One comparison between two arms."""
+
+    AFFECTS = REPORT
 
     arm: str
     """The arm under test."""
@@ -61,6 +70,8 @@ class Contrast(Block):
 
 class ComparisonConfig(Block):
     """What decides a contrast. Declare it before the study runs."""
+
+    AFFECTS = REPORT
 
     metric: str | None = Field(None, min_length=1)
     """The main metric, of which more is better, or of `kl` less. Unset: `deviation` for stories, `reward` for

@@ -1,10 +1,15 @@
 """Settings of what samples completions."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from grpoflow.config.block import ENVIRONMENT_NAME, Block, check_address, invalid
+from grpoflow.config.stages import (
+    NOTHING,
+    SAMPLING,
+    TRAIN,
+)
 
 Sync = Literal["auto", "shared", "lora_swap", "lora_restart", "restart", "in_place", "transfer"]
 
@@ -27,40 +32,40 @@ _USED_BY = {
 class EngineConfig(Block):
     """What samples completions, and how new weights reach it."""
 
-    kind: Literal["auto", "torch", "vllm", "server"] = "auto"
+    kind: Annotated[Literal["auto", "torch", "vllm", "server"], SAMPLING] = "auto"
     """`torch` samples from the trainer's own weights. `vllm` shares each trainer process's GPU. `server` is vLLM on
     further GPUs, or at `url`. `auto` takes `vllm` where there is a GPU and it can serve the adapter."""
-    batch_size: int = Field(64, ge=1)
+    batch_size: Annotated[int, SAMPLING] = Field(64, ge=1)
     """The most completions sampled at once."""
-    cuda_graphs: bool = False
+    cuda_graphs: Annotated[bool, SAMPLING] = False
     """With `torch`, replay each decoding step as a CUDA graph. The capture has never run on a GPU."""
-    sync: Sync = "auto"
+    sync: Annotated[Sync, TRAIN] = "auto"
     """How the trainer's weights reach the sampler. `auto` takes `shared` for torch, and for vLLM `lora_swap`, or
     `in_place` with a full adapter. `transfer` sends whole weights from GPU to GPU."""
-    sync_every: int = Field(3, ge=1)
+    sync_every: Annotated[int, TRAIN] = Field(3, ge=1)
     """Steps between restarts, for `lora_restart` and `restart`."""
-    memory_share: float | None = Field(None, gt=0, lt=1)
+    memory_share: Annotated[float | None, NOTHING] = Field(None, gt=0, lt=1)
     """vLLM's share of GPU memory. Unset: 0.3 beside a trainer, and else 0.85."""
-    sleep: bool = False
+    sleep: Annotated[bool, NOTHING] = False
     """vLLM beside a trainer gives its GPU memory back between batches, and keeps its weights in main memory."""
-    gpus: int = Field(1, ge=1)
+    gpus: Annotated[int, NOTHING] = Field(1, ge=1)
     """The GPUs of a server that grpoflow starts, in tensor parallel."""
-    url: str | None = None
+    url: Annotated[str | None, NOTHING] = None
     """The address of a vLLM server of your own, which must see the results folder at the same path."""
-    api_key_env: str | None = Field(None, pattern=ENVIRONMENT_NAME)
+    api_key_env: Annotated[str | None, NOTHING] = Field(None, pattern=ENVIRONMENT_NAME)
     """The name of the environment variable that holds that server's key."""
-    python: str | None = Field(None, min_length=1)
+    python: Annotated[str | None, NOTHING] = Field(None, min_length=1)
     """The Python of another environment, in which vLLM is installed. Unset: grpoflow's own."""
-    args: list[str] = []
+    args: Annotated[list[str], SAMPLING] = []
     """More arguments for `vllm serve`."""
-    timeout: float = Field(600.0, gt=0)
+    timeout: Annotated[float, NOTHING] = Field(600.0, gt=0)
     """Seconds without an answer after which vLLM counts as hung."""
-    start_timeout: float = Field(1200.0, gt=0)
+    start_timeout: Annotated[float, NOTHING] = Field(1200.0, gt=0)
     """Seconds that vLLM may take to start."""
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:
-        use = "url" if self.url and self.kind == "server" else self.kind
+        use = "url" if self.url and self.is_server else self.kind
         changed = self.model_dump(exclude_defaults=True).keys()
         if idle := sorted(changed - _USED_BY[use] - {"kind", "batch_size", "sync", "sync_every"}):
             raise invalid(idle[0], f"does nothing with {'a url' if use == 'url' else f'kind: {self.kind}'}")
@@ -75,6 +80,52 @@ class EngineConfig(Block):
             check_address("url", self.url)
         return self
 
+    def of_kind(self, kind: str) -> Self:
+        """These settings for an engine of that kind."""
+        return self.model_copy(update={"kind": kind})
+
+    def resolved(self, vllm_suits: bool) -> Self:
+        """These settings with `auto` settled."""
+        return self.of_kind("vllm" if vllm_suits else "torch") if self.is_auto else self
+
+    # Other modules ask the properties below what an engine can do, and never compare its kind.
+
+    @property
+    def is_auto(self) -> bool:
+        """Whether the job's hardware is yet to decide the kind."""
+        return self.kind == "auto"
+
+    @property
+    def in_process(self) -> bool:
+        """Whether it samples from a model in the job's own process, and so with the learner's kernels."""
+        return self.kind == "torch"
+
+    @property
+    def shares_gpu(self) -> bool:
+        """Whether each training process has a vLLM on its own GPU."""
+        return self.kind == "vllm"
+
+    @property
+    def is_server(self) -> bool:
+        """Whether one vLLM serves all of a run's processes."""
+        return self.kind == "server"
+
+    @property
+    def uses_vllm(self) -> bool:
+        """Whether vLLM samples, wherever it runs."""
+        return self.shares_gpu or self.is_server
+
+    @property
+    def starts_vllm(self) -> bool:
+        """Whether the job starts that vLLM itself."""
+        return self.uses_vllm and not self.url
+
+    def sync_for(self, whole_weights: bool) -> Sync:
+        """`sync`, or what `auto` comes to for an adapter that vLLM takes as `whole_weights` or as a LoRA."""
+        if self.sync != "auto":
+            return self.sync
+        return "shared" if self.in_process else "in_place" if whole_weights else "lora_swap"
+
     @property
     def restarts(self) -> bool:
         """Whether new weights arrive by restarting vLLM, so that the sampler lags the trainer."""
@@ -88,4 +139,4 @@ class EngineConfig(Block):
     @property
     def own_gpus(self) -> int:
         """The GPUs that this engine needs apart from the trainer's."""
-        return self.gpus if self.kind == "server" and not self.url else 0
+        return self.gpus if self.is_server and not self.url else 0

@@ -1,37 +1,42 @@
 """Settings of evaluation."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from grpoflow.config.block import Block, invalid
 from grpoflow.config.engines import EngineConfig
 from grpoflow.config.judges import JudgeConfig
+from grpoflow.config.stages import (
+    BY_CONTENT,
+    PREPARE,
+    REPORT,
+    SAMPLE,
+    SCORE,
+)
 from grpoflow.config.tasks import AnyTaskConfig
 from grpoflow.config.training import MAX_SAMPLES, CodeName
 from grpoflow.config.user_rewards import channel_of
 
 #: Where a split's name is expected, this prefix and a suite's name stand for that suite's prompts.
 SUITE = "suite/"
-#: The name of the view that has the data's other columns, for `eval.metrics`.
-WITH_COLUMNS = "columns"
 
 
 class SuiteConfig(Block):
     """A further task to evaluate on. Every row of its data is a test prompt, and its metrics are `suite/metric`."""
 
-    task: AnyTaskConfig
+    task: Annotated[AnyTaskConfig, PREPARE | SAMPLE | SCORE]
     """With the settings of `task`. It takes nothing from the arm's own task."""
-    temperature: float | None = Field(None, ge=0, le=2)
+    temperature: Annotated[float | None, SAMPLE] = Field(None, ge=0, le=2)
     """The sampling temperature; 0 is greedy. Unset: as in `eval`."""
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: Annotated[float | None, SAMPLE] = Field(None, gt=0, le=1)
     """Nucleus sampling's share of the probability. Unset: as in `eval`."""
-    max_tokens: int | None = Field(None, ge=1, le=10_000_000)
+    max_tokens: Annotated[int | None, SAMPLE] = Field(None, ge=1, le=10_000_000)
     """The longest completion. Unset: `train.max_tokens`."""
-    samples: int | None = Field(None, ge=1, le=MAX_SAMPLES)
+    samples: Annotated[int | None, SAMPLE] = Field(None, ge=1, le=MAX_SAMPLES)
     """Completions of each prompt. Unset: as in `eval`."""
-    kl: bool = True
+    kl: Annotated[bool, REPORT] = True
     """Measure `suite/kl`, the result's KL divergence from its start. That takes two passes over each completion."""
 
     @model_validator(mode="after")
@@ -46,39 +51,39 @@ class SuiteConfig(Block):
 class EvalConfig(Block):
     """Evaluation of step 0, every `every` steps and the last step on validation prompts, and of the result on test."""
 
-    every: int | None = Field(None, ge=1)
+    every: Annotated[int | None, REPORT] = Field(None, ge=1)
     """Steps between evaluations on validation prompts. It must be a multiple of `train.save_every` and `train.keep`.
     Unset: the smallest such multiple that is at least 10."""
-    prompts: int = Field(16, ge=1)
+    prompts: Annotated[int, SAMPLE] = Field(16, ge=1)
     """Validation prompts to use, at most."""
-    test_prompts: int | None = Field(None, ge=1)
+    test_prompts: Annotated[int | None, SAMPLE] = Field(None, ge=1)
     """Test prompts to use, at most. Unset: all."""
-    select: Literal["last", "best"] = "last"
+    select: Annotated[Literal["last", "best"], REPORT] = "last"
     """The checkpoint that a run is compared by: its last, or its best by the main metric on validation. `best`
     samples every evaluated checkpoint on the test prompts."""
-    samples: int = Field(4, ge=1, le=MAX_SAMPLES)
+    samples: Annotated[int, SAMPLE] = Field(4, ge=1, le=MAX_SAMPLES)
     """Completions of each prompt."""
-    temperature: float | None = Field(None, ge=0, le=2)
+    temperature: Annotated[float | None, SAMPLE] = Field(None, ge=0, le=2)
     """The sampling temperature; 0 is greedy. Unset: `train.temperature`."""
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: Annotated[float | None, SAMPLE] = Field(None, gt=0, le=1)
     """Nucleus sampling's share of the probability; 1 turns it off. Unset: `train.top_p`."""
-    top_k: int | None = Field(None, ge=0)
+    top_k: Annotated[int | None, SAMPLE] = Field(None, ge=0)
     """Sample among this many likeliest tokens; 0 turns it off. Unset: `train.top_k`."""
-    set_size: int | None = Field(None, ge=2)
+    set_size: Annotated[int | None, SCORE] = Field(None, ge=2)
     """The Vendi score and distinct n-grams grow with the number of texts, so they use exactly this many passing
     completions of each prompt. Unset: half of `samples`, at least 2."""
-    engine: EngineConfig | None = None
+    engine: Annotated[EngineConfig | None, SAMPLE] = None
     """An engine for evaluation only, with the settings of `engine`. Unset: the one that the run trained with."""
-    judge: JudgeConfig | None = None
+    judge: Annotated[JudgeConfig | None, SCORE] = None
     """A second judge, for evaluation only, with the settings of `judge`."""
-    embedder: str | None = Field(None, min_length=1)
+    embedder: Annotated[str | None, SCORE | BY_CONTENT] = Field(None, min_length=1)
     """A second embedder, for evaluation only."""
-    metrics: list[CodeName] = []
+    metrics: Annotated[list[CodeName], SCORE | BY_CONTENT] = []
     """Functions of your own, as `file.py:function`, that score the stored samples. Each is called like a reward, and
     its metric takes its name."""
-    suites: dict[str, SuiteConfig] = {}
+    suites: Annotated[dict[str, SuiteConfig], REPORT] = {}
     """Further tasks to evaluate on, by name."""
-    kl: bool = False
+    kl: Annotated[bool, REPORT] = False
     """Measure `kl`, each result's KL divergence from its start, on the test prompts."""
 
     @field_validator("metrics", mode="before", json_schema_input_type=str | list[str])

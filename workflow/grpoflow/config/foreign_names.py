@@ -5,7 +5,7 @@ TRL_NAMES = {
     **{
         name: f"train.{name}"
         for name in (
-            *("learning_rate", "beta", "temperature", "loss_type", "epsilon", "epsilon_high", "scale_rewards"),
+            *("learning_rate", "beta", "temperature", "loss_type", "epsilon", "epsilon_high"),
             *("weight_decay", "warmup_steps", "max_grad_norm", "gradient_checkpointing", "trust_remote_code"),
             *("top_p", "top_k"),
         )
@@ -20,7 +20,8 @@ TRL_NAMES = {
     "per_device_train_batch_size": "train.micro_batch_size",
     "gradient_accumulation_steps": "train.prompts_per_step",
     "generation_batch_size": "train.prompts_per_step",
-    "multi_objective_aggregation": "train.aggregation",
+    "multi_objective_aggregation": "train.advantage",
+    "scale_rewards": "train.advantage",
     "mask_truncated_completions": "train.mask_truncated",
     "cast_lm_head_to_fp32": "train.float32_head",
     "lr_scheduler_type": "train.schedule",
@@ -88,11 +89,18 @@ _OTHER_NAMES = {
     "logging": "logger",
     "results": "default_local_dir",
 }
+#: Our estimator for each way in which TRL's two settings choose one.
+_ESTIMATORS = (
+    "use train.advantage: gdpo for normalize_then_sum, and for sum_then_normalize use grpo, lite_ppo or dr_grpo "
+    "in place of scale_rewards: group, batch or none"
+)
 _OURS = TRL_NAMES | {name: ours for ours, names in _OTHER_NAMES.items() for name in names.split()}
 
 
 def pointer(key: str, value: object = None) -> str | None:
     """Advice for a name that TRL or verl uses. A block or dotted name of verl's goes by the setting inside it."""
+    if key in ("aggregation", "multi_objective_aggregation", "scale_rewards"):
+        return _ESTIMATORS
     if ours := _OURS.get(key.rpartition(".")[2]):
         return f"TRL's or verl's {key.rpartition('.')[2]} is {ours} here"
     inner = value.items() if isinstance(value, dict) else ()

@@ -5,6 +5,12 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from grpoflow.config.block import ENVIRONMENT_NAME, Block, check_address, default_kind, invalid
+from grpoflow.config.stages import (
+    BY_CONTENT,
+    NOTHING,
+    REPORT,
+    SCORING,
+)
 
 _OWN_REQUEST_FIELDS = {"model", "messages", "stream", "n", "temperature", "response_format"}
 
@@ -12,61 +18,61 @@ _OWN_REQUEST_FIELDS = {"model", "messages", "stream", "n", "temperature", "respo
 class EmbeddedJudgeConfig(Block):
     """A small fitted scorer that runs in the job and needs no key."""
 
-    kind: Literal["embedded"] = "embedded"
+    kind: Annotated[Literal["embedded"], SCORING] = "embedded"
     """The default judge."""
-    weights: str | None = None
+    weights: Annotated[str | None, SCORING | BY_CONTENT] = None
     """A file written by `scripts/fit_judge.py`. Unset: the shipped weights."""
 
 
 class ApiJudgeConfig(Block):
     """A model behind the OpenAI chat protocol."""
 
-    kind: Literal["api"]
+    kind: Annotated[Literal["api"], SCORING]
     """OpenAI, OpenRouter, or a server of your own."""
-    model: str = Field(min_length=1)
+    model: Annotated[str, SCORING] = Field(min_length=1)
     """The model's name at the provider."""
-    base_url: str = "https://api.openai.com/v1"
+    base_url: Annotated[str, NOTHING] = "https://api.openai.com/v1"
     """The provider's address, up to `/chat/completions`."""
-    provider: str | None = Field(None, min_length=1)
+    provider: Annotated[str | None, SCORING] = Field(None, min_length=1)
     """A name to use in place of `base_url` in cache and run keys, so that the server's address can change without
     buying verdicts again."""
-    api_key_env: str | None = Field("OPENAI_API_KEY", pattern=ENVIRONMENT_NAME)
+    api_key_env: Annotated[str | None, NOTHING] = Field("OPENAI_API_KEY", pattern=ENVIRONMENT_NAME)
     """The name of the environment variable that holds the key. `null` for a server that needs none."""
-    rubric: str | None = None
+    rubric: Annotated[str | None, SCORING | BY_CONTENT] = None
     """A Jinja template with `{{ prompt }}` and `{{ completion }}`. Unset: the shipped story rubric."""
-    structured: bool = False
+    structured: Annotated[bool, SCORING] = False
     """Ask the provider to hold the reply to the verdict's JSON schema."""
-    temperature: float | None = Field(0.0, ge=0, le=2)
+    temperature: Annotated[float | None, SCORING] = Field(0.0, ge=0, le=2)
     """The judge's temperature. `null` sends none, as reasoning models require."""
-    max_tokens: int = Field(300, ge=1)
+    max_tokens: Annotated[int, SCORING] = Field(300, ge=1)
     """The most tokens of the judge's reply, reasoning included."""
-    max_tokens_field: Literal["max_completion_tokens", "max_tokens"] = "max_completion_tokens"
+    max_tokens_field: Annotated[Literal["max_completion_tokens", "max_tokens"], SCORING] = "max_completion_tokens"
     """The request field that carries the cap. Some servers know only the older `max_tokens`."""
-    extra: dict[str, JsonValue] = {}
+    extra: Annotated[dict[str, JsonValue], SCORING] = {}
     """More fields for the request's body, such as `reasoning_effort`."""
-    concurrency: int = Field(12, ge=1, le=512)
+    concurrency: Annotated[int, NOTHING] = Field(12, ge=1, le=512)
     """Calls in flight at once, per job."""
-    requests_per_minute: float | None = Field(None, gt=0)
+    requests_per_minute: Annotated[float | None, NOTHING] = Field(None, gt=0)
     """The most calls that one job sends in a minute. Unset: no limit."""
-    timeout: float = Field(60.0, gt=0)
+    timeout: Annotated[float, NOTHING] = Field(60.0, gt=0)
     """Seconds to wait for the provider."""
-    retries: int = Field(6, ge=0, le=100)
+    retries: Annotated[int, NOTHING] = Field(6, ge=0, le=100)
     """Further attempts after server errors, timeouts and dropped connections."""
-    rate_limit_wait: float = Field(1800.0, ge=0)
+    rate_limit_wait: Annotated[float, NOTHING] = Field(1800.0, ge=0)
     """Rate-limited calls are slowed and sent again. The job stops once none has been accepted for this many seconds."""
-    verdict_retries: int = Field(2, ge=0, le=100)
+    verdict_retries: Annotated[int, NOTHING] = Field(2, ge=0, le=100)
     """Further attempts after replies that hold no usable verdict."""
-    backoff: float = Field(1.0, ge=0)
+    backoff: Annotated[float, NOTHING] = Field(1.0, ge=0)
     """Seconds before the first retry. The wait doubles each time, up to a minute."""
-    min_coverage: float = Field(0.8, gt=0, le=1)
+    min_coverage: Annotated[float, NOTHING] = Field(0.8, gt=0, le=1)
     """The least share of recent completions that must get a verdict. Below it the job stops."""
-    price_in: float | None = Field(None, ge=0)
+    price_in: Annotated[float | None, REPORT] = Field(None, ge=0)
     """Dollars per million input tokens."""
-    price_cached: float | None = Field(None, ge=0)
+    price_cached: Annotated[float | None, REPORT] = Field(None, ge=0)
     """Dollars per million input tokens that the provider had cached. Unset: `price_in`."""
-    price_out: float | None = Field(None, ge=0)
+    price_out: Annotated[float | None, REPORT] = Field(None, ge=0)
     """Dollars per million output tokens, reasoning included."""
-    budget_usd: float | None = Field(None, ge=0)
+    budget_usd: Annotated[float | None, NOTHING] = Field(None, ge=0)
     """The most that the whole study may spend, over all its judges, jobs and earlier attempts."""
 
     @model_validator(mode="after")

@@ -6,6 +6,10 @@ from typing import Annotated
 from pydantic import Field
 
 from grpoflow.config.block import Block
+from grpoflow.config.stages import (
+    SCORING,
+    TRAIN,
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Own:
 class RewardConfig(Block):
     """Each channel's weight. A channel that is set, even to 0, is measured. Unset: the task's own weight."""
 
+    AFFECTS = TRAIN
+
     quality: Annotated[float | None, Added(judge=True, always=True, metric=True)] = Field(None, ge=0)
     """The weight of the judge's score, which runs from 0 to 10. Unset: 1 for stories, and not measured in other
     tasks."""
@@ -59,13 +65,13 @@ class RewardConfig(Block):
     tau: float = Field(5.0, ge=0, le=10)
     """The quality threshold, on the judge's scale of 0 to 10. The diversity reward of a completion that scores below it
     is capped at its group's mean, so that nonsense does not pay."""
-    coverage_lambda: float = Field(0.01, ge=1e-6)
+    coverage_lambda: Annotated[float, SCORING] = Field(0.01, ge=1e-6)
     """The ridge term λ that `coverage` adds to the similarity matrix's diagonal, so that its log-determinant stays
     finite for duplicates."""
-    same_idea: float = Field(0.93, gt=0, lt=1)
+    same_idea: Annotated[float, SCORING] = Field(0.93, gt=0, lt=1)
     """For `darling`, the cosine similarity at or above which two completions count as the same idea. The default is
     fitted for the default embedder."""
-    overlong_share: float = Field(0.2, gt=0, le=1)
+    overlong_share: Annotated[float, SCORING] = Field(0.2, gt=0, le=1)
     """The share of `train.max_tokens`, at its end, over which `overlong` falls from 0 to -1."""
     shuffle: bool = False
     """A control: permute the diversity rewards at random among a group's passing completions, which keeps their size

@@ -7,8 +7,15 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from grpoflow.config.block import Block, default_kind, invalid
 from grpoflow.config.engines import EngineConfig
 from grpoflow.config.environments import ENVIRONMENT, check_env, check_tools, is_channel_name
-from grpoflow.config.user_rewards import channel_of as channel_of  # also its released import path
-from grpoflow.config.user_rewards import column_of, is_function, model_and_label, weighted_rewards
+from grpoflow.config.stages import (
+    BY_CONTENT,
+    EVERY_STAGE,
+    PREPARE,
+    SAMPLING,
+    SCORE,
+    SCORING,
+)
+from grpoflow.config.user_rewards import channel_of, column_of, is_function, model_and_label, weighted_rewards
 from grpoflow.errors import suggest
 
 _PROMPT = ("prompt", "messages", "question", "problem")
@@ -25,12 +32,12 @@ _CODE = (
     *("input_output", "inputs", "outputs", "public_tests", "private_tests", "generated_tests", "starter_code"),
 )
 _CONSTRAINTS = ("instruction_id_list", "kwargs", "ground_truth")
-#: Settings that change which rows are read or what they hold, and so belong in the key of the prepared splits.
-READING_SETTINGS = {"gold_list", "decimal_comma"}
 
 
 class HubData(Block):
     """A data set on the Hugging Face Hub. It is downloaded once for a study."""
+
+    AFFECTS = PREPARE
 
     hub: str = Field(min_length=1)
     """Its name, such as `openai/gsm8k`."""
@@ -47,6 +54,8 @@ Source = str | HubData
 
 class SandboxConfig(Block):
     """Where the policy's code runs: in bubblewrap, with no network and no view of your files."""
+
+    AFFECTS = SAMPLING | SCORE
 
     enabled: bool = True
     """`false` runs the code with your own rights. Do that only on a machine that you can lose."""
@@ -75,42 +84,42 @@ class TaskConfig(Block):
     #: Whether the guardrail goes by gates and diversity, and not by the main channel.
     HAS_GATES: ClassVar[bool] = False
 
-    kind: str
-    data: list[Source] = Field(min_length=1)
+    kind: Annotated[str, EVERY_STAGE]
+    data: Annotated[list[Source], PREPARE | BY_CONTENT] = Field(min_length=1)
     """A file, a saved `datasets` folder, a `hub` block, or a list of these."""
-    test_data: list[Source] = []
+    test_data: Annotated[list[Source], PREPARE | BY_CONTENT] = []
     """The test split, given like `data`. Unset: it is taken from `data`."""
-    columns: dict[str, str | list[str]] = {}
+    columns: Annotated[dict[str, str | list[str]], PREPARE] = {}
     """The file's own names for columns, as in `{prompt: premise}`. A list joins several, as in
     `{prompt: [context, question]}`."""
-    max_rows: int | None = Field(None, ge=3)
+    max_rows: Annotated[int | None, PREPARE] = Field(None, ge=3)
     """Use a fixed sample of this many prompts. Held-out splits that the files publish stay whole."""
-    validation_share: float = Field(0.1, gt=0, le=0.45)
+    validation_share: Annotated[float, PREPARE] = Field(0.1, gt=0, le=0.45)
     """The share of prompts held out for evaluating checkpoints."""
-    test_share: float = Field(0.1, gt=0, le=0.45)
+    test_share: Annotated[float, PREPARE] = Field(0.1, gt=0, le=0.45)
     """The share of prompts held out as the test split."""
-    system: str | None = None
+    system: Annotated[str | None, EVERY_STAGE] = None
     """The system message, for rows that bring none. `null` sends none."""
-    template: str = "{prompt}"
+    template: Annotated[str, EVERY_STAGE] = "{prompt}"
     """The user message. `{prompt}` stands for the row's prompt. The default is not applied to chat rows."""
-    thinking: bool = False
+    thinking: Annotated[bool, EVERY_STAGE] = False
     """Let a model whose chat template has a thinking mode, such as Qwen3, think first."""
-    max_prompt_tokens: int = Field(1024, ge=1)
+    max_prompt_tokens: Annotated[int, PREPARE] = Field(1024, ge=1)
     """Longer prompts are dropped and named, as are those that leave no room in the model's context."""
-    reward: dict[str, float] = {}
+    reward: Annotated[dict[str, float], SCORING | BY_CONTENT] = {}
     """Rewards of your own, beside the task's: `file.py:function` or a sequence-classification model, a list of those,
     or a mapping from each to its weight."""
-    reward_format: Literal["auto", "messages", "text"] = "auto"
+    reward_format: Annotated[Literal["auto", "messages", "text"], SCORING] = "auto"
     """How your reward functions get prompts and completions. `auto`: as messages for rows that are chats, and as text
     for other rows."""
-    tools: list[str] = []
+    tools: Annotated[list[str], SAMPLING] = []
     """[Tools](../docs/environments.md#tools) that the policy may call: `file.py:function`, or `python`, which runs code
     in the sandbox."""
-    max_turns: int = Field(8, ge=1, le=1000)
+    max_turns: Annotated[int, SAMPLING] = Field(8, ge=1, le=1000)
     """With an environment or tools, the most turns that the policy takes in an episode."""
-    max_turn_tokens: int | None = Field(None, ge=1, le=10_000_000)
+    max_turn_tokens: Annotated[int | None, PREPARE | SAMPLING] = Field(None, ge=1, le=10_000_000)
     """The most tokens that the policy writes in one of those turns. Unset: `train.max_tokens`."""
-    max_episode_tokens: int = Field(4096, ge=2)
+    max_episode_tokens: Annotated[int, SAMPLING] = Field(4096, ge=2)
     """The most tokens of an episode, with its prompt and observations. The model's context also limits it."""
 
     @field_validator("tools", mode="before", json_schema_input_type=str | list[str])
@@ -165,11 +174,6 @@ class TaskConfig(Block):
         return [(key, target) for key, target in named if is_function(target)]
 
     @property
-    def is_suite(self) -> bool:
-        """Whether every row is a test prompt. A study file cannot ask for that, but `Arm.suites` does."""
-        return self.test_share == 1
-
-    @property
     def channels(self) -> dict[str, float]:
         """The task's channels and their weights, unless `reward` sets others."""
         return self.own_channels | self.reward_channels
@@ -213,19 +217,19 @@ class StoryTaskConfig(TaskConfig):
     kind: Literal["story"] = "story"
     system: str | None = "You write very short stories."
     template: str = "Write a story in three sentences about this: {prompt}"
-    min_words: int = Field(25, ge=1)
+    min_words: Annotated[int, SCORING] = Field(25, ge=1)
     """A story with fewer words fails the `too_short` gate."""
-    min_sentences: int = Field(2, ge=0)
+    min_sentences: Annotated[int, SCORING] = Field(2, ge=0)
     """A story with fewer sentences fails the `too_short` gate."""
 
 
 class MathGoldSettings(TaskConfig):
     """A task whose rows may have a math problem's gold answer."""
 
-    gold_list: Literal["alternatives", "parts"] | None = None
+    gold_list: Annotated[Literal["alternatives", "parts"] | None, PREPARE] = None
     """What a gold that is a list of several holds: `alternatives`, of which any one is right, or `parts`, which an
     answer must all give. Unset: such a gold is an error."""
-    decimal_comma: bool = False
+    decimal_comma: Annotated[bool, PREPARE] = False
     """Read golds as a European spreadsheet writes them: `2,5` is 2.5 and `2.400` is 2400."""
 
 
@@ -275,7 +279,7 @@ class CodeTaskConfig(SandboxedTaskConfig):
 
     kind: Literal["code"]
     template: str = "{prompt}\n\nAnswer with Python in one code block."
-    mbpp_splits: bool = False
+    mbpp_splits: Annotated[bool, PREPARE] = False
     """Split by MBPP's published ranges of `task_id`: test 11 to 510, validation 511 to 600, and else train."""
 
 
@@ -285,7 +289,7 @@ class MixedTaskConfig(SandboxedTaskConfig, MathGoldSettings):
     COLUMNS = (*_MATH, *_CODE, *_CONSTRAINTS, "dataset", "data_source")
 
     kind: Literal["mixed"]
-    verifiers: dict[str, Literal["math", "instructions", "code"]] = {}
+    verifiers: Annotated[dict[str, Literal["math", "instructions", "code"]], PREPARE] = {}
     """The verifier of each further value of `dataset`. `gsm8k`, `math`, `ifeval`, `code` and verl's names for math
     and contest data are known."""
 
@@ -293,13 +297,13 @@ class MixedTaskConfig(SandboxedTaskConfig, MathGoldSettings):
 class FrozenConfig(Block):
     """The model that answers under the policy's system prompts. It is never trained."""
 
-    model: str | None = Field(None, min_length=1)
+    model: Annotated[str | None, SCORING | BY_CONTENT] = Field(None, min_length=1)
     """The frozen model: a folder, a Hub name, or `name@revision`. Unset: the policy's base model."""
-    engine: EngineConfig = EngineConfig(kind="torch")
+    engine: Annotated[EngineConfig, SCORING] = EngineConfig(kind="torch")
     """What samples it, with the settings of `engine`. Unset: torch."""
-    max_tokens: int = Field(256, ge=1)
+    max_tokens: Annotated[int, SCORING] = Field(256, ge=1)
     """The most tokens of the frozen model's answer."""
-    temperature: float = Field(0.2, gt=0, le=2)
+    temperature: Annotated[float, SCORING] = Field(0.2, gt=0, le=2)
     """The frozen model's temperature. Its answers in one group share their random numbers, so that they differ only by
     their system prompts."""
 
@@ -326,7 +330,7 @@ class PromptopsTaskConfig(SandboxedTaskConfig, MathGoldSettings):
         "Do not solve it yourself. Reply with the system prompt alone."
     )
     frozen: FrozenConfig = FrozenConfig()
-    brief_words: int = Field(60, ge=1)
+    brief_words: Annotated[int, SCORING] = Field(60, ge=1)
     """`brevity` is min(1, `brief_words` / the words of the system prompt)."""
 
 
@@ -353,15 +357,15 @@ class EnvTaskConfig(TaskConfig):
     METRIC = "reward"
 
     kind: Literal["env"]
-    env: str
+    env: Annotated[str, SAMPLING]
     """`file.py:Class`, `textarena:GAME`, `reasoning_gym:DATASET` or `openenv:URL`."""
-    env_args: dict[str, JsonValue] = {}
+    env_args: Annotated[dict[str, JsonValue], SAMPLING] = {}
     """Keywords for the environment's constructor."""
     data: list[Source] = []
     """Rows that `reset` is given. Unset: seeds alone make the problems."""
-    problems: int = Field(1000, ge=3, le=1_000_000)
+    problems: Annotated[int, PREPARE] = Field(1000, ge=3, le=1_000_000)
     """Without `data`, the number of seeded problems, which `validation_share` and `test_share` divide."""
-    weights: dict[str, float] = {}
+    weights: Annotated[dict[str, float], SCORING] = {}
     """A weight for each of the environment's named rewards, which are then channels of their own. Unset: their sum is
     the channel `environment`."""
 

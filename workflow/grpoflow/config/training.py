@@ -7,7 +7,12 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from grpoflow.config.block import CODE_NAME, Block, invalid
-from grpoflow.config.rewards import RewardConfig as RewardConfig  # its released import path
+from grpoflow.config.stages import (
+    NOTHING,
+    PREPARE,
+    SAMPLING,
+    TRAIN,
+)
 from grpoflow.errors import UserError, suggest
 
 MAX_STEPS, MAX_SAMPLES = 999_999, 100_000
@@ -23,7 +28,7 @@ TRL_AVERAGING: dict[str, Averaging] = {
 }
 #: The settings that only reinforcement learning reads.
 ALGORITHM = {
-    *("advantage", "aggregation", "scale_rewards", "loss_type", "average_over", "epsilon", "epsilon_high", "beta"),
+    *("advantage", "loss_type", "average_over", "epsilon", "epsilon_high", "beta"),
     *("minibatches", "iterations", "drop_tied", "max_refills", "retire_at", "placebo", "mask_truncated", "max_lag"),
 }
 #: The settings that say how the base model is loaded, in training and in evaluation.
@@ -38,6 +43,8 @@ def _name_or_code(given: Any, names: tuple[str, ...]) -> Any:
 
 class AdvantageConfig(Block):
     """How rewards become advantages. A name alone, as in `advantage: rloo`, stands for `{kind: rloo}`."""
+
+    AFFECTS = TRAIN
 
     kind: str
     """`gdpo`, `grpo`, `dr_grpo`, `rloo`, `reinforce_pp`, `lite_ppo`, `maxrl`, `pass_at_k`, `raft`, or your own as
@@ -62,6 +69,8 @@ class AdvantageConfig(Block):
 class TrainConfig(Block):
     """The size, pace and algorithm of training."""
 
+    AFFECTS = TRAIN
+
     objective: Literal["grpo", "sft"] = "grpo"
     """`sft` trains on the data's own answers, `prompts_per_step` of them a step, and samples nothing."""
     steps: int = Field(20, ge=0, le=MAX_STEPS)
@@ -73,7 +82,7 @@ class TrainConfig(Block):
     """Prompts in each step."""
     group_size: int = Field(8, ge=2, le=MAX_SAMPLES)
     """Completions of each prompt."""
-    max_tokens: int = Field(72, ge=1, le=10_000_000)
+    max_tokens: Annotated[int, PREPARE | SAMPLING] = Field(72, ge=1, le=10_000_000)
     """A completion that has not ended by this length is truncated, in evaluation too."""
     temperature: float = Field(0.9, gt=0, le=2)
     """The sampling temperature."""
@@ -94,8 +103,7 @@ class TrainConfig(Block):
     max_grad_norm: float = Field(1.0, ge=0)
     """Gradients are clipped to this norm. 0 does not clip."""
     advantage: AdvantageConfig | None = None
-    """The advantage estimator, by name or as `file.py:function`. Unset: as `aggregation` and `scale_rewards`
-    say."""
+    """The advantage estimator, by name or as `file.py:function`. Unset: `gdpo`."""
     loss_type: str = "dapo"
     """TRL's `grpo`, `dr_grpo`, `dapo`, `bnpo`, `cispo` or `sapo` loss, or your own as `file.py:function`. It does not
     change the advantage: for a paper's whole recipe, use `method`."""
@@ -114,10 +122,6 @@ class TrainConfig(Block):
     epsilon_high: float | None = Field(None, gt=0)
     """The upper clipping range, as in DAPO's clip-higher. For `cispo` the ratio is capped at this value itself. Unset:
     `epsilon`, or 5 for `cispo`."""
-    aggregation: Literal["normalize_then_sum", "sum_then_normalize"] = "normalize_then_sum"
-    """Whether each channel is normalised in its group (GDPO), or only their weighted sum."""
-    scale_rewards: Literal["group", "batch", "none"] | None = None
-    """With `sum_then_normalize`, whose standard deviation divides the centred sum. Unset: `group`."""
     drop_tied: bool = False
     """Leave out of the batch each group whose completions all have the same reward."""
     max_refills: int = Field(0, ge=0, le=1000)
@@ -132,21 +136,21 @@ class TrainConfig(Block):
     """The weight of the KL penalty towards the starting policy, or `teacher`."""
     micro_batch_size: int | None = Field(None, ge=1)
     """Completions in each backward pass. Unset: the largest number up to 8 that divides the completions of a step."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: Annotated[bool, NOTHING] = False
     """Recompute activations, to save memory."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], SAMPLING] = "auto"
     """The base model's precision. `auto` is bfloat16 on a GPU that has it, and else float32."""
     float32_head: bool = False
     """In training, compute the output head in float32 even when the rest of the model is in bfloat16."""
-    attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
+    attention: Annotated[Literal["auto", "sdpa", "eager", "flash_attention_2"], SAMPLING] = "auto"
     """The attention implementation. `auto` leaves it to transformers."""
-    load_in_4bit: bool = False
+    load_in_4bit: Annotated[bool, SAMPLING] = False
     """Quantise the frozen base to NF4 (QLoRA). It needs the `bitsandbytes` extra."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, SAMPLING] = False
     """Run the Python files that come with the model."""
-    save_every: int = Field(5, ge=1)
+    save_every: Annotated[int, NOTHING] = Field(5, ge=1)
     """Steps between checkpoints. The last step is always saved."""
-    keep: int | None = Field(None, ge=1)
+    keep: Annotated[int | None, NOTHING] = Field(None, ge=1)
     """Keep old checkpoints only at multiples of this step. Unset: keep the weights of all."""
 
     @field_validator("advantage", mode="before", json_schema_input_type=str | AdvantageConfig | None)
@@ -186,12 +190,8 @@ class TrainConfig(Block):
 
     @property
     def estimator(self) -> str:
-        """The kind of `advantage`, or the one that `aggregation` and `scale_rewards` come to."""
-        if self.advantage:
-            return self.advantage.kind
-        if self.aggregation == "normalize_then_sum":
-            return "gdpo"
-        return {"group": "grpo", "batch": "lite_ppo", "none": "dr_grpo"}[self.scale_rewards or "group"]
+        """The kind of `advantage`, or its default."""
+        return self.advantage.kind if self.advantage else "gdpo"
 
     @property
     def averaging(self) -> Averaging:

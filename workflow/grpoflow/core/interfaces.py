@@ -32,13 +32,6 @@ class Task(Protocol):
         """Score several groups at once, so that their judge calls overlap. `step` is for the ledger."""
 
 
-class Collector(Protocol):
-    """Turns prompts into rollouts."""
-
-    def collect(self, examples: Sequence[Example], step: int, policy: WeightsVersion) -> list[RolloutGroup]:
-        """A group for each example, made for `step` with the weights of `policy`."""
-
-
 class GroupScorer(Protocol):
     """Scores a training step's rollouts."""
 

@@ -139,10 +139,6 @@ class WeightsVersion:
     weights: Path | None = None
 
 
-#: The released name of `WeightsVersion`.
-Policy = WeightsVersion
-
-
 @dataclass(frozen=True)
 class Sample:
     """The answer to request number `index`. Log-probabilities are those of the distribution that was sampled from."""

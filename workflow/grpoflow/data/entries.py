@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from grpoflow.config.hashing import digest
 from grpoflow.config.tasks import Source, TaskConfig
 from grpoflow.core.records import Example
 from grpoflow.data.hub import SPLIT_NAMES, hub_cells
@@ -16,6 +15,7 @@ from grpoflow.data.rows import Row
 from grpoflow.data.tables import named, read_rows
 from grpoflow.errors import UserError, suggest
 from grpoflow.store.layout import Store
+from grpoflow.system.hashing import digest
 
 Prompt = str | list[dict[str, str]]
 
@@ -72,7 +72,9 @@ def read(row: Row, reader: Reader) -> tuple[Example, str | None]:
     return replace(example, id=digest(example.id, reading.variant)[:16]) if reading.variant else example, reading.split
 
 
-def read_entries(store: Store, task: TaskConfig, reader: Reader, source: Source, held_out: bool) -> Iterator[Entry]:
+def read_entries(
+    store: Store, task: TaskConfig, reader: Reader, source: Source, held_out: bool, is_suite: bool = False
+) -> Iterator[Entry]:
     """Every row of one source, unfiltered. A held-out file need not have the columns that `columns` maps."""
     known, said = known_columns(task), set[str]()
     if isinstance(source, str):
@@ -82,7 +84,7 @@ def read_entries(store: Store, task: TaskConfig, reader: Reader, source: Source,
     for row in rows:
         example, split = read(row, reader)
         name = row.text("split").lower() if row.has("split") else split or "train"
-        name = "test" if task.is_suite else name
+        name = "test" if is_suite else name
         if name not in SPLIT_NAMES and not held_out:
             raise UserError(f"{row.place}: unknown split {name!r}; {suggest(name, SPLIT_NAMES)}")
         if not held_out:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grpoflow.config.evaluation import SUITE
-from grpoflow.data.arrow import arrow_folder
 from grpoflow.store.layout import Store
+from grpoflow.study.setups import Setup
 
-#: The ids in each split of an arm's data, or None if they are not known yet.
-ReadIds = Callable[[Store, str], Mapping[str, set[str]] | None]
+#: The ids in each split of a task's data, or None if they are not known yet.
+ReadIds = Callable[[Store, Setup], Mapping[str, set[str]] | None]
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,15 @@ def overlaps(store: Store, read: ReadIds) -> list[Overlap]:
     arms: dict[Path, list[str]] = defaultdict(list)
     readers = {}
     for name, arm in study.arms.items():
-        arms[store.splits(name)].append(name)
-        readers[store.splits(name)] = (store, name)
-        for split in arm.suites:
-            readers[store.view(name, split).splits(name)] = (store.view(name, split), name)
-            tests[store.view(name, split).splits(name)][f"the suite {split.removeprefix(SUITE)}"] = None
+        own = Setup.of(arm)
+        arms[record := store.data(own).path].append(name)
+        readers[record] = own
+        for split, suite in own.suites.items():
+            readers[record := store.data(suite).path] = suite
+            tests[record][f"the suite {split.removeprefix(SUITE)}"] = None
     for record, names in arms.items():
         tests[record][f"the test split of {', '.join(names)}"] = None
-    ids = {record: found for record, reader in readers.items() if len(readers) > 1 and (found := read(*reader))}
+    ids = {record: found for record, setup in readers.items() if len(readers) > 1 and (found := read(store, setup))}
     return [
         Overlap(" and ".join(tests[tested]), ", ".join(trainers), len(common), len(ids[tested]["test"]))
         for tested in ids
@@ -51,12 +52,12 @@ def overlaps(store: Store, read: ReadIds) -> list[Overlap]:
     ]
 
 
-def prepared_ids(store: Store, name: str) -> dict[str, set[str]] | None:
+def prepared_ids(store: Store, setup: Setup) -> dict[str, set[str]] | None:
     """A `ReadIds` for prepared data."""
     import pyarrow.ipc
 
     found: dict[str, set[str]] = defaultdict(set)
-    for path in arrow_folder(store, name).glob("*/*.arrow"):
+    for path in store.data(setup).arrow.path.glob("*/*.arrow"):
         with pyarrow.ipc.open_stream(path) as reader:
             found[path.parent.name].update(reader.read_all()["id"].to_pylist())
     return found or None

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from grpoflow.config.hashing import derive_seed
 from grpoflow.config.tasks import TaskConfig
 from grpoflow.core.records import Example
 from grpoflow.data.entries import Entry
 from grpoflow.errors import UserError
+from grpoflow.system.hashing import derive_seed
 
 SPLITS = ("train", "validation", "test")
 _RANKS = (*SPLITS, "test_data")
@@ -51,14 +51,18 @@ class Splits:
 
 
 def split_entries(
-    task: TaskConfig, entries: Iterable[Entry], screens: Sequence[Screen], conflict: Conflict | None = None
+    task: TaskConfig,
+    entries: Iterable[Entry],
+    screens: Sequence[Screen],
+    conflict: Conflict | None = None,
+    is_suite: bool = False,
 ) -> Splits:
     """A published split wins; the others are taken from train by each prompt's hash."""
     splits = Splits()
     kept = _distinct(entries, splits, conflict)
     for screen in screens:
         kept = _screened(kept, screen, splits)
-    if task.is_suite:
+    if is_suite:
         return _all_for_test(task, [entry.example for entry in kept], splits)
     for entry in kept:
         if entry.split == "test" and task.test_data:

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from grpoflow.config.document import missing_file
 from grpoflow.data.formats import READERS, Cells
 from grpoflow.data.hub import folder_cells
 from grpoflow.data.layouts import joined
 from grpoflow.data.rows import Row, fold, no_column
 from grpoflow.errors import UserError, suggest
+from grpoflow.study.document import missing_file
 
 #: From our name for a column to the file's, or to several of the file's that are joined.
 Names = Mapping[str, str | list[str]]

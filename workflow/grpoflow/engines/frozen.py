@@ -3,11 +3,11 @@
 import json
 from collections.abc import Sequence
 
-from grpoflow.config.hashing import derive_seed
 from grpoflow.config.tasks import FrozenConfig
 from grpoflow.core.interfaces import Engine
 from grpoflow.core.records import Completion, Example, Request, Sampling, WeightsVersion
 from grpoflow.models.renderer import Renderer
+from grpoflow.system.hashing import derive_seed
 
 
 class FrozenModel:

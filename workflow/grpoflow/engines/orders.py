@@ -1,6 +1,7 @@
 """What a run asks of the engine that it shares with others."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from grpoflow.core.interfaces import Engine
@@ -20,6 +21,24 @@ class Order:
     sampling: Sampling
     #: A name for weights that other runs may have too.
     weights_name: str | None = None
+
+
+#: Samples several orders, in one batch if it can.
+Batcher = Callable[[Sequence[Order]], Results]
+
+
+def once_each(batcher: Batcher, orders: Sequence[Order]) -> Results:
+    """Sample the orders. Those for the same requests under the same weights are sampled once."""
+    alike: dict[object, list[int]] = defaultdict(list)
+    for number, order in enumerate(orders):
+        same = (order.weights_name, tuple(order.requests), order.sampling)
+        alike[same if order.weights_name else number].append(number)
+    copies = list(alike.values())
+    try:
+        for place, result in batcher([orders[numbers[0]] for numbers in copies]):
+            yield from ((number, result) for number in copies[place])
+    except Exception as error:  # of the batch as a whole, as when memory runs out
+        yield from ((number, error) for number in range(len(orders)))
 
 
 def one_by_one(orders: Sequence[Order]) -> Results:

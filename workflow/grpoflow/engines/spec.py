@@ -14,17 +14,10 @@ from grpoflow.config.settings import Arm
 from grpoflow.config.training import TrainConfig
 from grpoflow.core.interfaces import Adapter
 from grpoflow.errors import UserError
+from grpoflow.study.setups import Setup
 
 if TYPE_CHECKING:
     from grpoflow.models.fetch import Pretrained
-
-
-@dataclass(frozen=True)
-class ResolvedEngine:
-    """The kind of engine that a job uses, never `auto`, and the reason for the log."""
-
-    kind: str
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -52,8 +45,8 @@ class EngineSpec:
     @staticmethod
     def longest_of(arm: Arm, context: int | None, training: bool) -> int:
         """The most tokens of one of an arm's prompts and its completion. Evaluation has its suites' too."""
-        views = (arm, *(() if training else arm.suites.values()))
-        longest = max(view.rollout_tokens for view in views)
+        setup = Setup.of(arm)
+        longest = max(each.rollout_tokens for each in ([setup] if training else setup.with_suites))
         return min(longest, context or longest)
 
     @classmethod
@@ -92,14 +85,10 @@ def require_vllm(config: EngineConfig) -> Path:
     )
 
 
-def resolve_engine(config: EngineConfig, obstacle: str | None, has_gpu: bool) -> ResolvedEngine:
-    """Settle `auto`. `obstacle` is why vLLM could not sample the policy."""
-    if config.kind != "auto":
-        return ResolvedEngine(config.kind, "the study asks for it")
-    if obstacle:
-        return ResolvedEngine("torch", obstacle)
-    if not has_gpu:
-        return ResolvedEngine("torch", "there is no GPU")
-    if not find_vllm(config):
-        return ResolvedEngine("torch", "vLLM is not installed")
-    return ResolvedEngine("vllm", "there is a GPU, and vLLM can serve the adapter")
+def resolve_engine(config: EngineConfig, obstacle: str | None, has_gpu: bool) -> tuple[EngineConfig, str]:
+    """The settings with `auto` settled, and the reason. `obstacle` is why vLLM could not sample the policy."""
+    if not config.is_auto:
+        return config, "the study asks for it"
+    obstacle = obstacle or (None if has_gpu else "there is no GPU")
+    obstacle = obstacle or (None if find_vllm(config) else "vLLM is not installed")
+    return config.resolved(not obstacle), obstacle or "there is a GPU, and vLLM can serve the adapter"

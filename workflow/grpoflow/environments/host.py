@@ -11,25 +11,26 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from grpoflow.config.hashing import derive_seed
-from grpoflow.config.settings import Arm
-from grpoflow.config.study import Study
 from grpoflow.config.tasks import EnvTaskConfig, SandboxedTaskConfig
 from grpoflow.core.records import Example
-from grpoflow.environments import worker
-from grpoflow.environments.messages import Problem, Reply, Setup
+from grpoflow.environments import messages, worker
+from grpoflow.environments.messages import Problem, Reply
 from grpoflow.errors import UserError
 from grpoflow.models.chats import chat_of
 from grpoflow.rewards.functions import columns_of
+from grpoflow.study.resolved import Study
+from grpoflow.study.setups import Setup
+from grpoflow.system.hashing import derive_seed
 from grpoflow.system.opened import replay_openings
+from grpoflow.system.workspace import Workspace
 
 #: An episode's process enforces the time limit itself. Code that signals cannot interrupt gets this much longer.
 _GRACE_SECONDS = 10.0
 
 
-def problem_of(arm: Arm, example: Example) -> Problem:
+def problem_of(setup: Setup, example: Example) -> Problem:
     """What an example's episodes start from."""
-    if not arm.task.environment:
+    if not setup.task.environment:
         return Problem(derive_seed("problem", example.id), None, [], {})
     reference = json.loads(example.reference)
     chat = chat_of(example, None) if reference["has_prompt"] else [{"role": "user", "content": ""}]
@@ -39,8 +40,8 @@ def problem_of(arm: Arm, example: Example) -> Problem:
 class Session:
     """The line to one process. A call is asked for now and answered later, so that many can be under way."""
 
-    def __init__(self, connection: Connection, label: str, timeout: float) -> None:
-        self.connection, self._label, self._timeout = connection, label, timeout
+    def __init__(self, connection: Connection, label: str, timeout: float, workspace: Workspace) -> None:
+        self.connection, self._label, self._timeout, self._workspace = connection, label, timeout, workspace
         self._call, self._deadline = "loading", time.monotonic() + timeout + _GRACE_SECONDS
 
     def ask(self, call: str, *arguments: object) -> "Session":
@@ -63,7 +64,7 @@ class Session:
             reply: Reply = self.connection.recv()
         except (EOFError, ConnectionError):
             raise UserError(f"{self._label}: its process ended during {self._call}") from None
-        replay_openings(reply.opened)
+        replay_openings(reply.opened, self._workspace)
         if reply.failure:
             raise UserError(f"{self._label}: {reply.failure}")
         return reply.result
@@ -76,9 +77,10 @@ class Session:
 class Host:
     """Starts the process that loads an arm's environment and tools. It gets none of the study's keys."""
 
-    def __init__(self, study: Study, arm: Arm) -> None:
-        task = self._task = arm.task
-        self._name, self._timeout = task.environment or ", ".join(task.tools), arm.resources.env_timeout
+    def __init__(self, study: Study, setup: Setup) -> None:
+        task = self._task = setup.task
+        self._name, self._timeout = task.environment or ", ".join(task.tools), setup.resources.env_timeout
+        self._workspace = Workspace.current  # episodes are played outside it, among those of other runs
         self._control, theirs = socket.socketpair()
         variables = {name: value for name, value in os.environ.items() if name not in study.secrets}
         with theirs:
@@ -89,19 +91,19 @@ class Host:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        setup = Setup(
+        first = messages.Setup(
             task.environment,
             task.env_args if isinstance(task, EnvTaskConfig) else {},
             task.tools,
             study.code,
             task.sandbox.model_dump() if isinstance(task, SandboxedTaskConfig) else {},
             self._timeout,
-            bool(task.reward or arm.added_channels),
+            bool(task.reward or setup.added_channels),
         )
         try:
             with Connection(os.dup(self._control.fileno())) as line:
-                line.send(setup)
-                Session(line, self._name, max(self._timeout, worker.LOADING_SECONDS)).answer()
+                line.send(first)
+                Session(line, self._name, max(self._timeout, worker.LOADING_SECONDS), self._workspace).answer()
         except BaseException:
             self.close()
             raise
@@ -112,7 +114,7 @@ class Host:
         with theirs, suppress(ConnectionError):  # the session reports it
             socket.send_fds(self._control, [b"+"], [theirs.fileno()])
         where = f"row {example.id} ({example.prompt[:60]!r})" if self._task.data else f"seed {problem.seed}"
-        return Session(ours, f"{self._name}, on {where}", self._timeout).ask("reset", problem)
+        return Session(ours, f"{self._name}, on {where}", self._timeout, self._workspace).ask("reset", problem)
 
     def close(self) -> None:
         """End the process and any episodes, which get a few seconds to close their environments."""

@@ -5,8 +5,6 @@ import functools
 import inspect
 import json
 import math
-import random
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -15,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from grpoflow.config.environments import ENVIRONMENT, PYTHON_TOOL, is_channel_name, package_of
-from grpoflow.config.hashing import derive_seed
 from grpoflow.environments.ecosystem import ADAPTERS
 from grpoflow.environments.messages import Outcome, Problem, Setup, Start
 from grpoflow.environments.tools import BadCall, Tool, as_text
 from grpoflow.errors import UserError, suggest
 from grpoflow.models.tool_calls import ToolCall
 from grpoflow.system.usercode import call_with_keywords, load_named
+from grpoflow.system.workspace import seed_global_generators
 
 MAX_OBSERVATION_CHARACTERS, MAX_ATTRIBUTE_CHARACTERS, MAX_REWARD = 1_000_000, 10_000, 1e12
 _NOT_TOOLS = ("reset", "get_reward", "close")
@@ -80,11 +78,7 @@ class Instance:
 
         Their seed is not the problem's own, or they would repeat the numbers of a generator that `reset` seeds with it.
         """
-        seed = derive_seed("global generators", problem.seed)
-        random.seed(seed)
-        np.random.seed(seed)
-        if torch := sys.modules.get("torch"):
-            torch.manual_seed(seed)
+        seed_global_generators(problem.seed)
         opening = self._open(problem) if self._blueprint.make else None
         return Start(opening, [tool.schema for tool in self._tools.values()], bool(opening and not self._follows_trl))
 

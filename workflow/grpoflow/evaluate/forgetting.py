@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from grpoflow.core.records import Completion, Floats, Group
+from grpoflow.planning.shared import Shared
 from grpoflow.store.layout import ArmStore
 from grpoflow.store.seals import Check
+from grpoflow.study.setups import Setup
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,19 +27,19 @@ class Forgetting:
     Each position's KL is summed over the whole vocabulary, so it needs no random sample and holds for greedy ones too.
     """
 
-    def __init__(self, arm: ArmStore, seed: int) -> None:
-        self._arm, self._run = arm, arm.run(seed)
+    def __init__(self, arm: ArmStore, seed: int, shared: Shared) -> None:
+        self._arm, self._run, self._shared = arm, arm.run(seed), shared
 
-    def measure(self, source: ArmStore, groups: Sequence[Group], step: int) -> Floats:
-        """Each completion's mean over its tokens. `source` is the arm, or the suite whose prompts these are."""
+    def measure(self, setup: Setup, groups: Sequence[Group], step: int) -> Floats:
+        """Each completion's mean over its tokens. `setup` is that of the task or the suite whose prompts these are."""
         if not step:
             return np.zeros(sum(len(group.completions) for group in groups))
         from grpoflow.models.fetch import locate
         from grpoflow.models.renderer import Renderer
 
-        config, (adapter, model, _) = source.config, self._policy
+        adapter, model, _ = self._policy
         adapter.load(model, self._run.stored_weights(step).require(Check.BYTES))
-        renderer = Renderer(locate(source.store, config.model), config.task, config.train.trust_remote_code)
+        renderer = Renderer(locate(self._arm.store, setup.model), setup.task, setup.loading.trust_remote_code)
         prompts, divergence = renderer.render([group.example for group in groups]), functools.cache(self._divergence)
         pairs = zip(prompts, groups, strict=True)
         return np.array([divergence(*_tokens(ids, said)) for ids, group in pairs for said in group.completions])
@@ -55,7 +57,7 @@ class Forgetting:
         require_gpu(config.resources)
         source = locate(self._arm.store, config.model)
         adapter = build_adapter(config.adapter, source.revision, self._arm.store.study.code, start)
-        model = adapter.build(load_base(source, config.train)).eval()
+        model = adapter.build(load_base(source, config.train, self._shared)).eval()
         adapter.load(model, start)
         return adapter, model, {name: weight.detach().clone() for name, weight in trainable(model).items()}
 

@@ -1,30 +1,31 @@
-"""The score stage: each checkpoint's samples, scored by an arm's `eval_scorers` and `eval.metrics`, and their KL."""
+"""The score stage: each checkpoint's samples, scored by its task's scorers and `eval.metrics`, and their KL."""
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from grpoflow.config.evaluation import WITH_COLUMNS
-from grpoflow.config.plan import eval_scorers
+from grpoflow.cohort import Cohort, Member
+from grpoflow.config.evaluation import SUITE
 from grpoflow.config.user_rewards import channel_of
 from grpoflow.core.records import Floats, Group, mean_of, optional
-from grpoflow.data.arrow import load_split
 from grpoflow.errors import UserError
 from grpoflow.evaluate.sample import read_groups
 from grpoflow.judge import Caller
+from grpoflow.planning.shared import Shared
 from grpoflow.rewards.functions import RewardFunction
-from grpoflow.scoring import judge_of, open_task
-from grpoflow.store.formats import describe_damage, read_record
-from grpoflow.store.layout import ArmStore, SampleFiles
-from grpoflow.store.seals import Check, Stored
-from grpoflow.system import turns
+from grpoflow.scoring import build_task, judge_of
+from grpoflow.store.artifact import Artifact, State
+from grpoflow.store.formats import describe_damage
+from grpoflow.store.layout import Store
+from grpoflow.store.seals import Check
+from grpoflow.study.setups import Setup
 from grpoflow.system.locks import lease
+from grpoflow.system.workspace import seed_global_generators
 
 log = logging.getLogger(__name__)
 
@@ -32,41 +33,48 @@ log = logging.getLogger(__name__)
 Scorer = Callable[[str, Sequence[Group], int], list[dict[str, Any]]]
 
 
-def score(arm: ArmStore, seed: int, files: SampleFiles) -> None:
-    """Score each file of samples, unless another job has."""
-    with ExitStack() as stack:
-        stack.enter_context(arm.store.watching(arm.name))
-        scorer_of = functools.cache(lambda source, name: _scorer(arm, source, seed, name, stack))
-        for (split, step), samples in files.items():
-            Stored(samples).require(Check.CHANGED)
-            for name, path in arm.scores(samples, split).items():
-                with lease(path):
-                    if is_scored(samples, path):
-                        continue
-                    if path.exists() or Stored(path).seal.exists():
-                        log.warning("warning: %s, and is scored again", describe_damage(path))
-                    scorer, started = scorer_of(arm if name == "kl" else arm.source(split)[0], name), turns.clock()
-                    scored = scorer(split, read_groups(samples), step)
-                    seconds = turns.clock() - started
-                    Stored(path).write_record(
-                        {"samples": Stored(samples).digest(), "seconds": seconds, "groups": scored}
-                    )
-                    log.info("%s seed %d: scored step %d on %s", arm.name, seed, step, split)
+def score(cohort: Cohort, only: Collection[tuple[str, int]] | None = None) -> None:
+    """Score each run's samples, or `only` those of some splits and steps, unless another run or job has."""
+    for member in cohort.unfinished():
+        with member.working():
+            member.stack.enter_context(cohort.store.study.watching(member.arm.name))
+            _score_run(member, cohort.shared, only)
+            member.end()
 
 
-def _scorer(arm: ArmStore, source: ArmStore, seed: int, name: str, stack: ExitStack) -> Scorer:
-    """What makes the scores of this name. `source` is the arm or one of its suites."""
+def _score_run(member: Member, shared: Shared, only: Collection[tuple[str, int]] | None) -> None:
+    arm = member.arm
+    scorer_of = functools.cache(lambda split, name: _scorer(member, shared, split, name))
+    for (split, step), samples in arm.samples(member.seed).items():
+        for name, scores in arm.scores(samples, split).items() if only is None or (split, step) in only else ():
+            with lease(scores.folder):
+                if is_scored(samples, scores):
+                    continue
+                if scores.state(Check.CHANGED) is State.DAMAGED:
+                    log.warning("warning: %s, and is scored again", describe_damage(scores.path))
+                groups = read_groups(samples)
+                scorer = scorer_of(split if split.startswith(SUITE) and name != "kl" else "test", name)
+                seed_global_generators(samples.spec.key)
+                started, scored = time.perf_counter(), scorer(split, groups, step)
+                seconds = time.perf_counter() - started
+                scores.write({"samples": samples.stored.digest(), "seconds": seconds, "groups": scored})
+                log.info("%s: scored step %d on %s", member.label, step, split)
+
+
+def _scorer(member: Member, shared: Shared, split: str, name: str) -> Scorer:
+    """What makes the scores of this name, for a suite or for the arm's own task."""
+    arm, setup = member.arm, member.arm.source(split)[0]
     if name == "kl":
         from grpoflow.evaluate.forgetting import Forgetting
 
-        forgetting = Forgetting(arm, seed)
+        forgetting = Forgetting(arm, member.seed, shared)
         return lambda split, groups, step: _of_rows(
             "kl", forgetting.measure(arm.source(split)[0], groups, step), groups
         )
-    if name in arm.config.eval.metrics:
-        return functools.partial(_own_metric, source, name)
-    view, caller = eval_scorers(source.config)[name], Caller("eval", arm.name, seed)
-    task = stack.enter_context(open_task(arm.store, view, judge_of(arm.store, view, caller), caller))
+    if name in setup.eval.metrics:
+        return functools.partial(_own_metric, arm.store, setup, name)
+    scorer, caller = setup.scorers[name], Caller("eval", arm.name, member.seed)
+    task = build_task(arm.store, scorer, judge_of(arm.store, scorer, caller, shared), caller, shared)
     return lambda _, groups, step: [
         {
             "gates": result.gates,
@@ -78,14 +86,16 @@ def _scorer(arm: ArmStore, source: ArmStore, seed: int, name: str, stack: ExitSt
     ]
 
 
-def _own_metric(arm: ArmStore, target: str, split: str, groups: Sequence[Group], step: int) -> list[dict[str, Any]]:
-    """The samples' own examples may lack the data's other columns, so those are looked up in a view that has them."""
-    if not arm.config.task.is_suite:
-        whole = {each.id: each for each in load_split(arm.store.view(arm.name, WITH_COLUMNS), arm.name, split)}
+def _own_metric(
+    store: Store, setup: Setup, target: str, split: str, groups: Sequence[Group], step: int
+) -> list[dict[str, Any]]:
+    """The samples' own examples may lack the data's other columns, so those are looked up in rows that have them."""
+    if not setup.is_suite:
+        whole = {each.id: each for each in store.data(setup.for_metrics).examples(split)}
         if lost := [group.example.prompt for group in groups if group.example.id not in whole]:
-            raise UserError(f"{arm.config.task.data_name}: today's reader has no {split} prompt {lost[0]!r:.60}")
+            raise UserError(f"{setup.task.data_name}: today's reader has no {split} prompt {lost[0]!r:.60}")
         groups = [replace(group, example=whole[group.example.id]) for group in groups]
-    function = RewardFunction(target, arm.store.study.code, arm.config, evaluating=True)
+    function = RewardFunction(target, store.study.code, setup, None)
     rows = [(said.asked(group.example), said) for group in groups for said in group.completions]
     return _of_rows(channel_of(target), function(rows, step, lambda *_: None), groups)
 
@@ -95,7 +105,7 @@ def _of_rows(name: str, values: Floats, groups: Sequence[Group]) -> list[dict[st
     return [{"values": {name: list(map(optional, part))}, "metrics": {name: mean_of(part)}} for part in parts]
 
 
-def is_scored(samples: Path, scores: Path) -> bool:
-    """Whether the scores are sound, and are not those of an earlier file of samples that has been drawn again."""
-    drawn = Stored(samples).digest()
-    return not Stored(scores).damage(Check.CHANGED) and read_record(scores).get("samples", drawn) == drawn
+def is_scored(samples: Artifact, scores: Artifact) -> bool:
+    """Whether the scores are whole, and are not those of earlier samples that have been drawn again."""
+    drawn = samples.stored.digest()
+    return scores.state(Check.CHANGED) is State.WHOLE and drawn in (None, scores.read().get("samples", drawn))

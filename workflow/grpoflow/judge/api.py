@@ -5,15 +5,13 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from typing import Any
 from weakref import WeakValueDictionary
 
 from tenacity import RetryCallState, Retrying, retry_if_result
 
-from grpoflow.config.hashing import digest
 from grpoflow.config.judges import ApiJudgeConfig
-from grpoflow.config.rubric import Rubric
 from grpoflow.judge.budget import Budget
 from grpoflow.judge.cache import VerdictCache
 from grpoflow.judge.estimate import call_usd, input_tokens
@@ -22,12 +20,15 @@ from grpoflow.judge.ledger import Call, Ledger
 from grpoflow.judge.provider import Provider, request_body
 from grpoflow.judge.replies import FATAL, TRANSIENT, Reply
 from grpoflow.judge.throttle import Throttle
+from grpoflow.planning.shared import Shared
 from grpoflow.store.layout import Store
-from grpoflow.system import turns
+from grpoflow.study.rubric import Rubric
+from grpoflow.system.hashing import digest
 from grpoflow.system.locks import lease
 
 _PROBE = ("A child finds a key.", "Mara found a key under the mat. It opened nothing, so she built a door for it.")
 _MAX_BACKOFF = 60.0
+_JITTER = random.SystemRandom()  # the global generator is the user's
 _MAX_RETRY_AFTER = 900.0
 _COVERAGE_MEMORY = 100  # earlier completions that count towards coverage
 _COVERAGE_BASE = 10  # coverage is reckoned over at least this many, so one early failure ends no run
@@ -47,11 +48,11 @@ class _Connection:
 class ApiJudge:
     """Rates completions concurrently. Whatever stops it, calls in flight are waited for and kept."""
 
-    def __init__(self, store: Store, config: ApiJudgeConfig, caller: Caller) -> None:
+    def __init__(self, store: Store, config: ApiJudgeConfig, caller: Caller, shared: Shared) -> None:
         self._config = config
         self._folder = store.verdicts
         # The runs of a job keep to one pace and one limit on calls in flight.
-        common = turns.shared(("judge", config.model_dump_json()), lambda: _Connection(store, config))
+        common = shared.once(("judge", config.model_dump_json()), lambda: _Connection(store, config))
         self._provider, self._cache, self._budget = common.provider, common.cache, common.budget
         self._turn, self._throttle, self._pool, self._asking = common.turn, common.throttle, common.pool, common.asking
         self._rubric = Rubric(store.study.rubric_of(config))
@@ -59,6 +60,8 @@ class ApiJudge:
         self._recent: deque[bool] = deque(maxlen=_COVERAGE_MEMORY)
         self._halted = threading.Event()
         self._sent: dict[str, Future[Reply]] = {}
+        #: What halted the calls. It may have come from one that was sent ahead, for a later step.
+        self._failure: BaseException | None = None
 
     def probe(self) -> None:
         """Get one real verdict, once per study. After that, a free request shows that the way is open."""
@@ -94,23 +97,32 @@ class ApiJudge:
         allowed = min((1 - self._config.min_coverage) * max(counted, _COVERAGE_BASE) + 1e-9, max(1, counted - 1))
         try:
             pending = {self._send(key, bodies[key], step): key for key in bodies if key not in known}
-            for future in turns.as_completed(pending):
+            for future in as_completed(pending):
                 key, reply = pending[future], future.result()
                 scores[key] = reply.score
                 if reply.score is not None:
                     self._ledger.record([Call("ok", step, reply.usage, cached=True)] * (copies[key] - 1))
-                elif reply.status != "halted" and (missing := missing + copies[key]) > allowed:
+                elif self._failure:
+                    raise self._failure
+                elif (missing := missing + copies[key]) > allowed:
                     raise self._stopped(
                         f"{missing} of the last {counted} completions got no verdict, so coverage is below "
                         f"min_coverage ({self._config.min_coverage:g}). Last: {reply.status}: {reply.detail}"
                     )
-        finally:
-            self._halted.set()
-            list(turns.as_completed(self._sent.values()))
-            self._sent.clear()
-            self._halted.clear()
+        except BaseException:
+            self.close()
+            raise
+        for key in pending.values():
+            del self._sent[key]
         self._recent.extend(scores[key] is not None for key, _ in requests)
         return [scores[key] for key, _ in requests]
+
+    def close(self) -> None:
+        """Send nothing more of what was prefetched, and wait for the calls in flight."""
+        self._halted.set()
+        wait(list(self._sent.values()))
+        self._sent, self._failure = {}, None
+        self._halted.clear()
 
     def _send(self, key: str, body: dict[str, Any], step: int | None) -> Future[Reply]:
         if key not in self._sent:
@@ -125,7 +137,8 @@ class ApiJudge:
         try:
             with self._asking.setdefault(key, threading.Lock()):
                 return self._retrying(lambda: self._attempt(key, body, step), TRANSIENT | {"unusable"})
-        except BaseException:
+        except BaseException as error:
+            self._failure = self._failure or error
             self._halted.set()  # before this thread can take up another request
             raise
 
@@ -142,7 +155,7 @@ class ApiJudge:
             return counts["unusable"] > self._config.verdict_retries or failures > self._config.retries
 
         def pause(_: RetryCallState) -> float:
-            backoff = min(self._config.backoff * 2 ** min(len(replies) - 1, 30), _MAX_BACKOFF) * random.uniform(0.5, 1)
+            backoff = min(self._config.backoff * 2 ** min(len(replies) - 1, 30), _MAX_BACKOFF) * _JITTER.uniform(0.5, 1)
             return 0.0 if replies[-1].status == "unusable" else max(backoff, replies[-1].retry_after)
 
         return Retrying(

@@ -4,9 +4,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from grpoflow.config.study import Study
 from grpoflow.judge.interface import JudgeStopped
 from grpoflow.store.journal import Journal
+from grpoflow.study.resolved import Study
 
 #: From this share of the budget on, each check also opens the ledgers of idle jobs.
 _EXACT_FROM = 0.8

@@ -13,8 +13,8 @@ from grpoflow.judge.features import Features
 from grpoflow.judge.interface import Caller
 from grpoflow.judge.ledger import Call, Ledger, Usage
 from grpoflow.models.fetch import locate
+from grpoflow.planning.shared import Shared
 from grpoflow.store.layout import Store
-from grpoflow.system import turns
 
 
 def raw_scores(weights: JudgeWeights, embeddings_ND: Floats, named: Mapping[str, Floats]) -> Floats:
@@ -34,10 +34,10 @@ def scores(weights: JudgeWeights, embeddings_ND: Floats, named: Mapping[str, Flo
 class EmbeddedJudge:
     """Its verdicts cost nothing, so they are not cached. Those of a run are in the ledger all the same."""
 
-    def __init__(self, store: Store, config: EmbeddedJudgeConfig, caller: Caller) -> None:
+    def __init__(self, store: Store, config: EmbeddedJudgeConfig, caller: Caller, shared: Shared) -> None:
         self._weights = store.study.weights_of(config)
         models = [locate(store, name) for name in store.study.judge_models(config)]
-        self._features = turns.shared(("judge", *models), lambda: Features(*models))
+        self._features = shared.once(("judge", *models), lambda: Features(*models))
         self._ledger = Ledger(store.ledger, caller, "embedded", "embedded", (0, 0, 0)) if caller.arm else None
 
     def probe(self) -> None:
@@ -48,6 +48,9 @@ class EmbeddedJudge:
 
     def prefetch(self, item: tuple[str, str], step: int | None) -> None:
         """It is quickest in one batch, and would only compete with the sampler."""
+
+    def close(self) -> None:
+        """It has no calls under way."""
 
     def rate(self, items: Sequence[tuple[str, str]], step: int | None) -> list[float | None]:
         """A score for each (prompt, story)."""

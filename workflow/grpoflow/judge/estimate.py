@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from grpoflow.config.judges import ApiJudgeConfig, JudgeConfig
-from grpoflow.config.plan import eval_scorers, evaluations
-from grpoflow.config.rubric import Rubric
 from grpoflow.config.settings import Arm
-from grpoflow.config.study import Study
+from grpoflow.study.plan import evaluations
+from grpoflow.study.resolved import Study
+from grpoflow.study.rubric import Rubric
+from grpoflow.study.setups import Setup
 
 #: For each arm, the number of prompts in each split.
 Counts = Mapping[str, Mapping[str, int]]
@@ -50,7 +51,7 @@ def call_usd(judge: ApiJudgeConfig, tokens_in: int, tokens_out: int) -> float | 
 def planned_calls(study: Study, name: str, steps: int, prompts: int) -> list[Calls]:
     """The calls of so many training steps and evaluated prompts of one arm."""
     arm = study.arms[name]
-    judges = {view.judge.model_dump_json(): view.judge for view in eval_scorers(arm).values()}
+    judges = {each.judge.model_dump_json(): each.judge for each in Setup.of(arm).scorers.values()}
     wanted = [
         ("train", arm.judge, 0 if arm.train.is_supervised else steps // arm.train.iterations * arm.train.completions)
     ]
@@ -59,7 +60,7 @@ def planned_calls(study: Study, name: str, steps: int, prompts: int) -> list[Cal
     return [
         Calls(name, stage, judge, count, *_usd(study, arm, judge), rounds[stage])
         for stage, judge, count in wanted
-        if arm.uses_judge
+        if Setup.of(arm).uses_judge
     ]
 
 
@@ -73,7 +74,7 @@ def study_prompts(study: Study, counts: Counts) -> dict[str, int]:
     prompts, starts = {}, []
     for name in counts:
         arm = study.arms[name]
-        start = (arm.model, arm.task, arm.eval, arm.judge, arm.eval_temperature, arm.train.max_tokens)
+        start = (arm.model, arm.task, Setup.of(arm).eval, arm.judge, arm.train.max_tokens)
         untrained = len(study.seeds_of(name)) if arm.init_from else start not in starts
         starts += [] if arm.init_from else [start]
         planned = evaluations(arm, arm.train.steps)

@@ -34,3 +34,6 @@ class Judge(Protocol):
 
     def rate(self, items: Sequence[tuple[str, str]], step: int | None) -> list[float | None]:
         """A score for each (prompt, completion), or None where the judge gave no usable verdict."""
+
+    def close(self) -> None:
+        """Send nothing more of what was prefetched, and wait for the calls in flight."""

@@ -1,18 +1,19 @@
 """Finds models, in folders or on the Hub, and pins what was found. Imports no torch."""
 
 import difflib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from grpoflow.config.hashing import digest, file_digests, folder_files
-from grpoflow.config.models import content_id, possible_ids
 from grpoflow.errors import UserError
-from grpoflow.store.formats import read_record
+from grpoflow.store.formats import Damaged, read_record
 from grpoflow.store.layout import Store
 from grpoflow.store.seals import Stored
+from grpoflow.study.models import content_id, possible_ids
+from grpoflow.system.hashing import file_digests, folder_files
 
 _WANTED = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.py"]
 _HUB_ERRORS = (OSError, errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError)
@@ -84,14 +85,13 @@ def pin(store: Store, name: str) -> None:
 
 def _local_identity(store: Store, name: str) -> dict[str, str]:
     """A model that the store has known by some id keeps it, so that moving it or adding a README reruns nothing."""
-    files, pins = file_digests(Path(name)), store.pins()
+    files = file_digests(Path(name))
     content, possible = content_id(files), possible_ids(files)
-    in_order = filter(None, (pins.get(store.pin(name)), *pins.values()))
-    known = [pin["id"] for pin in in_order if pin.get("content") == content or pin["id"] in possible]
-    # Commit 9ec5183 hashed every file, and its runs may be all that is left to show it.
-    new = store.released.adopted.get(content, digest(files)) if store.released.notes else content
-    model_id = new if new in known or not known else known[0]
-    return {"id": model_id, "content": content, "listing": store.study.model_listings[name]}
+    for path in (store.pin(name), *sorted(store.root.glob("models/*.json"))):
+        with suppress(Damaged):
+            if (known := read_record(path)).get("content") == content or known["id"] in possible:
+                return {"id": known["id"], "content": content}
+    return {"id": content, "content": content}
 
 
 def locate(store: Store, name: str) -> Pretrained:

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from grpoflow.config.training import LOADING, TrainConfig
 from grpoflow.models.fetch import Pretrained
-from grpoflow.system import turns
+from grpoflow.planning.shared import Shared
 
 
 def device() -> torch.device:
@@ -47,18 +47,16 @@ def load_causal_lm(source: Pretrained, settings: TrainConfig, on_cpu: bool = Fal
     return model.to(place).eval()
 
 
-def load_base(source: Pretrained, settings: TrainConfig, on_cpu: bool = False, float32_head: bool = False) -> Any:
+def load_base(
+    source: Pretrained, settings: TrainConfig, shared: Shared, on_cpu: bool = False, float32_head: bool = False
+) -> Any:
     """A model to put an adapter on. The runs that share a job each get their own modules, around the same tensors."""
-
-    def load() -> Any:
-        model = load_causal_lm(source, settings, on_cpu)
-        if float32_head and turns.names():
-            use_float32_head(model)
-        return model
-
-    base = turns.shared(("base", source, settings.model_dump_json(include=LOADING), float32_head), load)
-    if not turns.names():
-        return base
+    if not shared.arms:
+        return load_causal_lm(source, settings, on_cpu)
+    key = ("base", source, settings.model_dump_json(include=LOADING), float32_head)
+    base = shared.once(key, lambda: load_causal_lm(source, settings, on_cpu))
+    if float32_head:
+        use_float32_head(base)
     return copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
 
 

@@ -13,7 +13,7 @@ from grpoflow.core.records import Completion, Example, Sample
 from grpoflow.errors import UserError
 from grpoflow.models.chats import FIXED_DATE, chat_of
 from grpoflow.models.fetch import Pretrained
-from grpoflow.system import turns
+from grpoflow.planning.shared import Shared
 
 #: For base models, which have no chat template of their own.
 PLAIN_TEMPLATE = (
@@ -27,10 +27,12 @@ _SEAMS = 16  # tokens that joining a prompt to its template can add
 class Renderer:
     """A model's tokenizer, with a task's system message and template."""
 
-    def __init__(self, source: Pretrained, task: TaskConfig | None, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, source: Pretrained, task: TaskConfig | None, trust_remote_code: bool = False, shared: Shared | None = None
+    ) -> None:
         self._task, self._name = task, source.name
         try:
-            self.tokenizer = turns.shared(
+            self.tokenizer = (shared or Shared()).once(
                 ("tokenizer", source),
                 lambda: AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trust_remote_code),
             )

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from grpoflow.config.hashing import file_digest
 from grpoflow.store.formats import Damaged
 from grpoflow.store.layout import ArmStore, Store
 from grpoflow.store.studies import kept_folder, predecessor
+from grpoflow.study.plan import user_code
+from grpoflow.system.hashing import file_digest
 
 
 def cautions(store: Store) -> list[str]:
@@ -19,8 +20,8 @@ def cautions(store: Store) -> list[str]:
             f"{study.results} holds the results of {last.source}. Running {study.source} replaces its report and "
             f"database, and keeps them in {kept_folder(store, last)}; give each study its own `results` to avoid this"
         )
-    for arm in map(store.arm, filter(store.is_ready, study.arms)):
-        with suppress(Damaged):  # the audit names the file
+    for arm in (arm for arm in map(store.arm, study.arms) if arm.is_ready):
+        with suppress(Damaged):  # the survey names the file
             found += [*_mixed_training(arm), *_undeclared_files(arm)]
     return found
 
@@ -29,12 +30,12 @@ def _mixed_training(arm: ArmStore) -> Iterator[str]:
     """Runs that are about to go on from steps that an older verifier rewarded, or from an older reader's rows."""
     store, steps = arm.store, arm.config.train.steps
     for seed in store.study.seeds_of(arm.name):
-        begun = [run for run in arm.continued_runs(seed) if 0 < max(run.saved_steps(), default=0) < steps]
+        begun = [run for run in arm.lenders(seed) if 0 < max(run.saved_steps(), default=0) < steps]
         if not (older := dict.fromkeys(part for run in begun for part in arm.older_parts(run))):
             continue
         folders = [run.family for run in begun if "verifier" in arm.older_parts(run)]
         if "reader" in older:
-            folders += [record.parent for record in (store.splits(arm.name), *store.earlier_splits(arm.name))]
+            folders += [arm.data.folder]
         to_delete = ", ".join(map(str, dict.fromkeys(folders)))
         yield (
             f"{arm.name} seed {seed} is about to be extended, but was trained under an older {' and '.join(older)}, so "
@@ -44,8 +45,8 @@ def _mixed_training(arm: ArmStore) -> Iterator[str]:
 
 def _undeclared_files(arm: ArmStore) -> Iterator[str]:
     opened: dict[str, set[str]] = defaultdict(set)
-    for seed in arm.store.study.seeds_of(arm.name) if arm.config.user_code else ():
-        for run in (arm.run(seed), *arm.continued_runs(seed)):
+    for seed in arm.store.study.seeds_of(arm.name) if user_code(arm.config) else ():
+        for run in (arm.run(seed), *arm.lenders(seed)):
             for name, was in run.opened_files().items():
                 opened[name].add(was)
     for name, hashes in opened.items():

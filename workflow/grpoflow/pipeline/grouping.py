@@ -4,18 +4,19 @@ import functools
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from grpoflow.config.memory import GB, most_runs
-from grpoflow.config.model_shape import ModelShape
-from grpoflow.config.plan import auto_obstacle, job_gpus
 from grpoflow.config.settings import Arm
-from grpoflow.config.sharing import common_ground, sharing_obstacle, widest
 from grpoflow.errors import UserError
+from grpoflow.pipeline.survey import RunName
+from grpoflow.planning.footprint import Footprint
+from grpoflow.planning.memory import GB, most_runs
+from grpoflow.planning.model_shape import ModelShape
+from grpoflow.planning.sharing import common_ground, sharing_obstacle, widest
 from grpoflow.store.layout import Store
+from grpoflow.study.plan import auto_obstacle, job_gpus
 from grpoflow.system import gpus, machine
-
-RunName = tuple[str, int]
 
 #: The card that `auto` plans for on a cluster whose cards it is not told.
 ASSUMED_CARD_GB = 24
@@ -25,7 +26,7 @@ DEFAULT_THREADS = 8
 
 
 @dataclass(frozen=True)
-class SharedJob:
+class Job:
     """Runs that train and are evaluated together, and why they are not with the others."""
 
     runs: tuple[RunName, ...]
@@ -45,13 +46,13 @@ class Grouping:
         self._store, self._cores = store, cores
         self.shape = functools.cache(self._shape)
 
-    def jobs(self, runs: Sequence[RunName]) -> list[SharedJob]:
+    def jobs(self, runs: Sequence[RunName]) -> list[Job]:
         """Jobs of near-equal size. Runs with the same seed stay together, since they share their first batch."""
         study, jobs = self._store.study, []
         alike: dict[str, list[RunName]] = defaultdict(list)
         for run in sorted(runs, key=lambda run: run[1]):
             if obstacle := sharing_obstacle(study.arms[run[0]]):
-                jobs.append(SharedJob((run,), obstacle))
+                jobs.append(Job((run,), obstacle))
             else:
                 alike[json.dumps(common_ground(study, *run), default=_as_text)].append(run)
         first = common_ground(study, *next(iter(alike.values()))[0]) if alike else {}
@@ -61,8 +62,17 @@ class Grouping:
             count, limit = self._job_count(members)
             reasons = [*([f"differs from the first in {', '.join(differing)}"] if differing else []), limit]
             parts = (members[len(members) * i // count : len(members) * (i + 1) // count] for i in range(count))
-            jobs += [SharedJob(tuple(part), "; ".join(filter(None, reasons))) for part in parts]
+            jobs += [Job(tuple(part), "; ".join(filter(None, reasons))) for part in parts]
         return jobs
+
+    def further_memory_mb(self, arms: Sequence[Arm]) -> float:
+        """The main memory that a job needs for its runs beyond the first."""
+        with suppress(UserError):  # its jobs then ask for what one run does, and `resources.memory_gb` can say more
+            if len(arms) > 1:
+                one = Footprint(self.shape(arms[0].model), on_cpu(widest(arms)))
+                on_host = one.own_state + (one.torch_sampler if self._cores and not gpus.visible() else 0)
+                return (len(arms) - 1) * on_host / 1e6
+        return 0
 
     def _job_count(self, runs: Sequence[RunName]) -> tuple[int, str]:
         """The number of jobs for runs that could all share one, and what calls for that many."""
@@ -105,13 +115,13 @@ class Grouping:
 
 def expected_engine(arm: Arm) -> str:
     """The engine that an arm would train with on a GPU, where vLLM is installed."""
-    return ("torch" if auto_obstacle(arm) else "vllm") if arm.engine.kind == "auto" else arm.engine.kind
+    return arm.engine.resolved(not auto_obstacle(arm)).kind
 
 
 def on_cpu(arm: Arm) -> Arm:
     """The arm as the memory planner must see it for a CPU, where `auto` is float32 and nothing is planned."""
-    train = arm.train.model_copy(update={"dtype": "float32"} if arm.train.dtype == "auto" else {})
-    return arm.model_copy(update={"train": train, "resources": arm.resources.model_copy(update={"plan_memory": False})})
+    dtype = "float32" if arm.train.dtype == "auto" else arm.train.dtype
+    return arm.changed({"train.dtype": dtype, "resources.plan_memory": False})
 
 
 def _as_text(value: object) -> object:

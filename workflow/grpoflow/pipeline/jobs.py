@@ -1,32 +1,34 @@
 """What each rule runs: `python -m grpoflow.pipeline.jobs STAGE LOG [WILDCARD ...]`.
 
-A job of several runs has its own name in place of an arm and a seed.
-Each stage imports what it needs when it is called, so that one with nothing to do returns at once.
+The train, sample and score jobs take the name of a cohort. Each stage imports what it needs when it is called, so that
+one with nothing to do returns at once.
 """
 
 import logging
 import os
 import shutil
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
-from grpoflow.config.plan import job_gpus
-from grpoflow.config.study import Study
-from grpoflow.pipeline.attempts import Ending, attempt, work_through
-from grpoflow.pipeline.requests import RUN_STAGES, Requests
-from grpoflow.store.formats import write_record
+from grpoflow.cohort import Cohort, Member
+from grpoflow.errors import UserError
+from grpoflow.pipeline.requests import Requests
+from grpoflow.pipeline.survey import RUN_STAGES, RunName, database_spec, preparations
 from grpoflow.store.layout import Store
 from grpoflow.store.published import OUTDATED
 from grpoflow.store.seals import Check, Stored, seal_ledger, stored_dataset
+from grpoflow.store.studies import open_store
+from grpoflow.study.plan import job_gpus
+from grpoflow.study.resolved import Study
 from grpoflow.system import gpus
+from grpoflow.system.deadline import Interrupted
 from grpoflow.system.files import remove
-from grpoflow.system.locks import lease
-from grpoflow.system.process import set_up_process
+from grpoflow.system.process import describe, file_handler, set_up_process
 from grpoflow.system.secrets import take_secret
+from grpoflow.system.workspace import Workspace
 
 log = logging.getLogger("grpoflow.jobs")
 
@@ -52,7 +54,7 @@ def _fetch(store: Store, key: str) -> None:
 def _download(store: Store, key: str) -> None:
     from grpoflow.data.hub import download
 
-    found = (pair for reader, arm in store.readers() for pair in reader.downloads(arm).items())
+    found = (pair for setup in preparations(store).values() for pair in store.downloads(setup.task).items())
     record, source = next((record, source) for record, source in found if record.stem == key)
     copy = stored_dataset(record.with_suffix(""))
     remove(copy.seal)
@@ -63,52 +65,22 @@ def _download(store: Store, key: str) -> None:
 def _prepare(store: Store, key: str) -> None:
     from grpoflow.pipeline.prepare import prepare
 
-    prepare(*store.reader_of(key))
+    prepare(store, preparations(store)[key])
 
 
 def _data(store: Store) -> None:
-    from grpoflow.data.arrow import arrow_folder
-
-    _copy(stored_dataset(arrow_folder(store, next(iter(store.study.arms)))), store.study.results / "data")
-
-
-def _train(store: Store, arm: str, seed: str) -> None:
-    from grpoflow.train.stage import train
-
-    for warning in store.released.settle():
-        log.warning("warning: %s", warning)
-    train(store.arm(arm), int(seed))
+    _copy(store.arm(next(iter(store.study.arms))).data.arrow, store.study.results / "data")
 
 
 def _publish(store: Store, arm: str, seed: str) -> None:
     from grpoflow.train.publish import copy_result
 
-    with lease(store.published(arm, int(seed))):
-        copy_result(store.arm(arm), int(seed))
+    copy_result(store.arm(arm), int(seed))
 
 
 def _final(store: Store, arm: str) -> None:
     _copy(Stored(store.published(arm, store.study.seeds[0]) / "final"), store.study.results / arm / "final")
     remove(store.study.results / arm / OUTDATED)
-
-
-def _sample(store: Store, arm: str, seed: str) -> None:
-    from grpoflow.evaluate.sample import sample
-
-    sample(store.arm(arm), int(seed), store.arm(arm).samples(int(seed)))
-    _mark_done(store.done("sample", arm, int(seed)))
-
-
-def _score(store: Store, arm: str, seed: str) -> None:
-    from grpoflow.evaluate.score import score
-
-    score(store.arm(arm), int(seed), store.arm(arm).samples(int(seed)))
-    _mark_done(store.done("score", arm, int(seed)))
-
-
-def _mark_done(path: Path) -> None:
-    """The time makes the content new, without which Snakemake would not rerun the jobs that follow."""
-    write_record(path, {"time": time.time()})
 
 
 def _look(store: Store, number: str) -> None:
@@ -120,8 +92,9 @@ def _look(store: Store, number: str) -> None:
 def _database(store: Store) -> None:
     from grpoflow.report.database import build_database
 
+    spec = database_spec(store)
     build_database(store)
-    remove(store.held_database)
+    spec.write(store.database_spec)
     seal_ledger(store.ledger)
 
 
@@ -139,55 +112,110 @@ def _copy(source: Stored, target: Path) -> None:
 
 
 STAGES: dict[str, Callable[..., None]] = {
-    job.__name__[1:]: job
-    for job in (
-        _fetch,
-        _download,
-        _prepare,
-        _data,
-        _train,
-        _publish,
-        _final,
-        _sample,
-        _score,
-        _look,
-        _database,
-        _report,
-    )
+    job.__name__[1:]: job for job in (_fetch, _download, _prepare, _data, _publish, _final, _look, _database, _report)
 }
+_COHORT_MODULES = {"train": "train.stage", "sample": "evaluate.sample", "score": "evaluate.score"}
+
+
+def cohort_stage(stage: str) -> Callable[[Cohort], None]:
+    """The function that takes a cohort through one of `RUN_STAGES`."""
+    work: Callable[[Cohort], None] = getattr(import_module(f"grpoflow.{_COHORT_MODULES[stage]}"), stage)
+    return work
+
+
+def work_through(store: Store, stage: str, job: str, log_file: Path) -> None:
+    """Bring a job's requested runs through a stage, apart from those that have failed in this command.
+
+    The job succeeds even if runs fail, so that Snakemake goes on with the others and does not submit it again.
+    """
+    requests, so_far = Requests(store), RUN_STAGES[: RUN_STAGES.index(stage) + 1]
+    runs = [run for run in requests.read(stage, job) if not any(store.failure(s, *run).exists() for s in so_far)]
+    logs = {run: log_file.with_name(f"{run[0]}.seed-{run[1]}.log") for run in runs}
+
+    def failed(member: Member, error: Exception) -> None:
+        run, who = (member.arm.name, member.seed), f"{member.label}: " if len(runs) > 1 else ""
+        _record_failure(store, error, who, logs[run], stage, *run)
+
+    if len(runs) > 1:
+        log.info("%s: %d runs share this job", stage, len(runs))
+    cohort = Cohort(store, runs, failed)
+    try:
+        with ExitStack() as stack, _gpus(store, stage, job, runs), cohort:
+            for member, own in zip(cohort.members, logs.values(), strict=True):
+                stack.enter_context(_own_log(own, member.workspace) if own != log_file else nullcontext())
+            cohort_stage(stage)(cohort)
+    except Exception as error:  # of the job as a whole
+        for member in cohort.unfinished():
+            member.error = error
+            failed(member, error)
+    if unfinished := sum(isinstance(member.error, Interrupted) for member in cohort.members):
+        raise Interrupted(f"{unfinished} of {job}'s runs have yet to end")
+    requests.write_receipts(
+        stage, job, [run for run, member in zip(runs, cohort.members, strict=True) if not member.error]
+    )
+
+
+def _record_failure(store: Store, error: Exception, who: str, log_file: Path, stage: str, *wildcards: object) -> None:
+    """Leave the controller the reason, unless the work was only interrupted and so is worth another attempt."""
+    if isinstance(error, Interrupted):
+        log.warning("%s; the same command carries on", error)
+    elif isinstance(error, UserError | OSError):
+        log.error("%s%s", who, describe(error))
+        store.fail(store.failure(stage, *wildcards), describe(error))
+    else:
+        log.error("%s%s failed", who, stage, exc_info=error)
+        cause = f"{type(error).__name__} in {stage}: {' '.join(str(error).split()):.300}"
+        store.fail(store.failure(stage, *wildcards), f"{cause}; see {log_file}")
+
+
+@contextmanager
+def _own_log(path: Path, workspace: Workspace) -> Iterator[None]:
+    """Copy a run's lines to the log that it would have alone."""
+    logger = logging.getLogger("grpoflow")
+    with closing(file_handler(path, "w")) as handler:
+        handler.addFilter(lambda _: Workspace.current is workspace)
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+
+
+@contextmanager
+def _gpus(store: Store, stage: str, job: str, runs: Sequence[RunName]) -> Iterator[None]:
+    """On a cluster a job uses the GPUs that it was given. On one machine it claims some that are free."""
+    arms = [store.study.arms[name] for name, _ in runs]
+    wanted = max((job_gpus(arm, stage) for arm in arms), default=0)
+    is_shared = os.environ.get(SHARED_MACHINE_VARIABLE)
+    with gpus.claim(gpus.CLAIMS, wanted) if is_shared else nullcontext(gpus.visible()) as devices:
+        gpus.use(devices, arms[0].resources.processes if arms and stage == "train" else 1)
+        if devices:
+            log.info("%s %s has GPU %s", stage, job, ",".join(devices))
+        yield
 
 
 def main(stage: str, log_file: str, *wildcards: str) -> int:
-    """Run one job. A failure leaves its message for the controller, which then does not try the job again."""
+    """Run one job. A failure leaves its message for the controller, and a later attempt then ends at once."""
     set_up_process(Path(log_file))
     if stage not in ("fetch", "download"):
         os.environ["HF_HUB_OFFLINE"] = "1"
     store = Store(frozen_study())
     for variable in store.study.secrets:
         take_secret(variable)
-    is_shared = stage in RUN_STAGES and len(wildcards) == 1
-
-    def work() -> None:
-        with _gpus(store, stage, Requests(store).read(stage, *wildcards) if is_shared else [wildcards], wildcards):
-            if is_shared:
-                work_through(store, stage, wildcards[0], STAGES[stage], Path(log_file))
-            else:
-                STAGES[stage](store, *wildcards)
-
-    return 0 if attempt(store, work, Path(log_file), stage, *wildcards) is Ending.DONE else 1
-
-
-@contextmanager
-def _gpus(store: Store, stage: str, runs: Sequence[Sequence[Any]], wildcards: Sequence[str]) -> Iterator[None]:
-    """On a cluster a job uses the GPUs that it was given. On one machine it claims some that are free."""
-    arms = [store.study.arms[run[0]] for run in runs] if stage in RUN_STAGES else []
-    shared = os.environ.get(SHARED_MACHINE_VARIABLE)
-    wanted = max((job_gpus(arm, stage) for arm in arms), default=0)
-    with gpus.claim(gpus.CLAIMS, wanted) if shared else nullcontext(gpus.visible()) as devices:
-        gpus.use(devices, arms[0].resources.processes if stage == "train" else 1)
-        if devices:
-            log.info("%s has GPU %s", " ".join((stage, *wildcards)), ",".join(devices))
-        yield
+    if store.failure(stage, *wildcards).exists():
+        return 1
+    try:
+        if stage in ("prepare", *RUN_STAGES):  # a model that was moved is known again only now that it is pinned
+            store = open_store(store.study, write=True)
+        if stage in RUN_STAGES:
+            work_through(store, stage, wildcards[0], Path(log_file))
+        else:
+            gpus.use([], 1)
+            STAGES[stage](store, *wildcards)
+    except Exception as error:
+        _record_failure(store, error, "", Path(log_file), stage, *wildcards)
+        return 1
+    return 0
 
 
 if __name__ == "__main__":

@@ -6,17 +6,16 @@ from collections.abc import Iterable
 
 import duckdb
 
-from grpoflow.config.study import Study
+from grpoflow.pipeline.survey import RunName, results_spec
 from grpoflow.report.database import add_results
 from grpoflow.report.sql import Rows, query
 from grpoflow.store.formats import write_record
 from grpoflow.store.layout import Store
 from grpoflow.store.rounds import look_path, planned_runs
+from grpoflow.study.resolved import Study
 from grpoflow.system.files import remove
 
 log = logging.getLogger(__name__)
-
-RunName = tuple[str, int]
 
 
 def look(store: Store, number: int) -> None:
@@ -35,6 +34,7 @@ def look(store: Store, number: int) -> None:
     shown = ("arm", "baseline", "seeds", "estimate", "low", "high", "level", "verdict", "settled")
     tested = [{key: row[key] for key in shown} for row in contrasts if row["planned_seeds"]]
     record = {
+        "key": results_spec(store, done).key,
         "added": added,
         "contrasts": tested,
         "sweeps": [row | {"settings": json.loads(row["settings"])} for row in selections],

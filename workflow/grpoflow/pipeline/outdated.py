@@ -1,13 +1,15 @@
 """Marks the results that no longer show the study as it is, until a job replaces them."""
 
 import html
-import os
 import re
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 from grpoflow.errors import UserError
+from grpoflow.pipeline.survey import Survey
+from grpoflow.store.formats import Damaged
 from grpoflow.store.layout import Store
 from grpoflow.store.published import OUTDATED, left_over
 from grpoflow.store.seals import Check, Stored
@@ -18,13 +20,13 @@ _BANNER = re.compile(r'<main>(<p class="warning" id="outdated">.*?</p>)?')
 
 def mark_report(store: Store, reason: str) -> None:
     """Put `reason` at the top of the report, beside its exports, and in the database's `study.outdated`."""
+    remove(store.database_spec)
     sound = [path for path in (store.report, store.database) if not Stored(path).damage(Check.SIZES)]
     if store.report.exists():
         banner = f'<main><p class="warning" id="outdated"><b>This report is out of date.</b> {html.escape(reason)}</p>'
         page = _BANNER.sub(lambda _: banner, store.report.read_text(encoding="utf-8", errors="replace"), count=1)
         with staged(store.report) as draft:
             draft.write_text(page, encoding="utf-8")
-            shutil.copystat(store.report, draft)  # Snakemake must not take it for new
     if store.exports.is_dir():
         _mark(store.exports, f"These files are out of date. {reason}")
     if store.database.exists():
@@ -36,19 +38,18 @@ def mark_report(store: Store, reason: str) -> None:
             with suppress(duckdb.CatalogException, duckdb.IOException), duckdb.connect(draft) as db:
                 db.execute("ALTER TABLE study ADD COLUMN IF NOT EXISTS outdated VARCHAR")
                 db.execute("UPDATE study SET outdated = ?", [reason])
-            shutil.copystat(store.database, draft)
     for path in sound:
         remove(Stored(path).seal)
         Stored(path).record()
 
 
-def mark_folders(store: Store, stamps: dict[str, Path]) -> list[str]:
+def mark_folders(store: Store, survey: Survey) -> list[str]:
     """Mark each published folder that is not current, and return a warning about those newly left over."""
     study, warnings = store.study, []
-    folders = {f"final.{arm}": study.results / arm for arm in study.arms}
-    folders |= {f"train.{arm}.{seed}": store.published(arm, seed) for arm, seed in study.runs}
+    folders: dict[tuple[object, ...], Path] = {("final", arm): study.results / arm for arm in study.arms}
+    folders |= {("publish", *run): store.published(*run) for run in study.runs}
     for job, folder in folders.items():
-        if (folder / "final").exists() and stamps[job].stat().st_mtime > (folder / "final").stat().st_mtime:
+        if (folder / "final").exists() and job in survey.due:
             _mark(folder, f"This result is out of date: {study.source} has changed, and has not yet replaced it.")
         else:
             remove(folder / OUTDATED)
@@ -60,21 +61,48 @@ def mark_folders(store: Store, stamps: dict[str, Path]) -> list[str]:
     return warnings
 
 
+def _held(store: Store) -> Path:
+    return store.root / ".held.duckdb"
+
+
 def hold_database(store: Store) -> None:
     """Snakemake deletes the database before it runs the job that builds it, and that job may fail."""
-    remove(store.held_database)
+    remove(_held(store))
     if store.database.exists():
-        share(store.database, store.held_database)
+        share(store.database, _held(store))
 
 
 def release_database(store: Store) -> None:
     """Put the database back if no job has replaced it."""
-    if store.held_database.exists() and not store.database.exists():
-        store.held_database.rename(store.database)
-        os.utime(store.database, (0, 0))  # so that the next run builds it again
+    if _held(store).exists() and not store.database.exists():
+        _held(store).rename(store.database)
         with suppress(UserError):  # the job may have failed for want of room
             mark_report(store, "The job that was to replace it failed.")
-    remove(store.held_database)
+    remove(_held(store))
+
+
+def report_partly(store: Store) -> None:
+    """After a failure, report on what there is. An earlier report is always replaced, or it would pass for this one."""
+    if store.failure("database").exists() or store.failure("report").exists():
+        return
+    if store.database.exists() or store.report.exists() or any(_is_evaluated(store, *run) for run in store.study.runs):
+        from grpoflow.report.database import build_database
+        from grpoflow.report.page import write_report
+
+        try:
+            build_database(store)
+            write_report(store.database, store.report)
+        except UserError as error:
+            print(f"error: the report could not be brought up to date: {error}", file=sys.stderr)
+            mark_report(store, "The run that was to replace it failed.")
+        else:
+            print(f"{store.report} covers the runs that ended, and names the others.", file=sys.stderr)
+
+
+def _is_evaluated(store: Store, name: str, seed: int) -> bool:
+    with suppress(Damaged):
+        return (arm := store.arm(name)).is_ready and arm.is_evaluated(seed)
+    return False
 
 
 def _mark(folder: Path, text: str) -> None:

@@ -2,19 +2,26 @@
 
 import itertools
 import sys
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from grpoflow.config.keys import READER_VERSION
-from grpoflow.config.plan import extra_columns
 from grpoflow.engines.spec import require_vllm
 from grpoflow.errors import UserError
 from grpoflow.pipeline.cautions import cautions
+from grpoflow.pipeline.survey import preparation
+from grpoflow.store.artifact import Prepared
+from grpoflow.store.changes import Changes
 from grpoflow.store.formats import Damaged, read_record
+from grpoflow.store.identity import READER_VERSION
 from grpoflow.store.layout import Store
 from grpoflow.store.seals import ledger_loss
+from grpoflow.store.spec import Spec
+from grpoflow.study.setups import Setup
 
 _ROWS_CHECKED = 10_000  # a fault further down stops the prepare job
+_WARNINGS_SHOWN = 20
 
 
 def preflight(store: Store, under_conda: bool = False) -> None:
@@ -24,14 +31,17 @@ def preflight(store: Store, under_conda: bool = False) -> None:
         raise loss
     for warning in (*study.warnings, *cautions(store)):
         print(f"warning: {warning}", file=sys.stderr)
-    readers = {(each.splits(n), each.study.arms[n].task.model_dump_json()): (each, n) for each, n in store.readers()}
-    for reader, name in readers.values():
+    Changes(store).refuse_changed_defaults(study.runs)
+    setups = [setup for arm in study.arms.values() for setup in Setup.of(arm).with_data]
+    for setup in {
+        (preparation(store, each), each.task.model_dump_json(), *each.eval.metrics): each for each in setups
+    }.values():
         # A reward's file can change while the rows stay, and may then want a column that they lack.
-        if reader.study.arms[name].task.reward_functions or not reader.splits(name).exists():
-            _check_files(reader, name)
+        if setup.task.reward_functions or not store.data(setup).path.exists():
+            _check_files(store, setup)
     for arm in study.arms.values():
-        for engine in filter(None, (arm.engine, arm.eval_engine, arm.frozen_engine)):
-            if engine.kind in ("vllm", "server") and not engine.url and not under_conda:
+        for engine in filter(None, (arm.engine, arm.eval_engine, Setup.of(arm).frozen_engine)):
+            if engine.starts_vllm and not under_conda:
                 require_vllm(engine)
     for model in study.model_listings:
         if not store.pin(model).exists():
@@ -40,28 +50,44 @@ def preflight(store: Store, under_conda: bool = False) -> None:
             check_exists(model, study.source)
 
 
-def _has_older_splits(store: Store, arm: str) -> bool:
-    """Whether an arm's rows were prepared by an older reader, which may have accepted what today's refuses."""
-    with suppress(Damaged):
-        records = filter(Path.exists, (store.splits(arm), *store.earlier_splits(arm)))
-        return any(read_record(record).get("reader", 1) < READER_VERSION for record in records)
+def warn(warnings: Collection[str]) -> None:
+    """Print the first of some warnings."""
+    for warning in list(warnings)[:_WARNINGS_SHOWN]:
+        print(f"warning: {warning}", file=sys.stderr)
+    if len(warnings) > _WARNINGS_SHOWN:
+        print(f"warning: there are {len(warnings) - _WARNINGS_SHOWN} more like these", file=sys.stderr)
+
+
+def _has_older_splits(store: Store, setup: Setup) -> bool:
+    """Whether the stored splits were prepared by an older reader, which may have accepted what today's refuses."""
+    wanted = store.specs.data(setup)
+    stored = [
+        Prepared(spec, path) for path in store.root.glob("data/*/splits.json") if (spec := Spec.read(path.parent))
+    ]
+    for each in (*stored, *store.unmigrated.values()):
+        # A model that has been moved is not known again until it is pinned.
+        model = {"model": wanted.content["model"] or each.spec.content.get("model")}
+        with suppress(Damaged):
+            if each.spec == replace(wanted, content=wanted.content | model):
+                return bool(read_record(each.path).get("reader", 1) < READER_VERSION)
     return False
 
 
-def _check_files(store: Store, name: str) -> None:
+def _check_files(store: Store, setup: Setup) -> None:
     from grpoflow.data.entries import read_entries, sources_of
     from grpoflow.rewards.functions import check_parameters, demonstration
     from grpoflow.tasks import reader_of, task_class
 
-    arm = store.study.arms[name]
-    task, reader = arm.task, reader_of(arm.task, **extra_columns(arm))
+    task, reader = setup.task, reader_of(setup.task, setup.keeps_columns, setup.keeps_demonstration)
     for source, held_out in sources_of(task):
         if isinstance(source, str):
-            entries = itertools.islice(read_entries(store, task, reader, source, held_out), _ROWS_CHECKED)
+            entries = itertools.islice(
+                read_entries(store, task, reader, source, held_out, setup.is_suite), _ROWS_CHECKED
+            )
             try:
                 examples = [entry.example for entry in entries]
             except UserError as error:
-                if not _has_older_splits(store, name):
+                if not _has_older_splits(store, setup):
                     raise
                 print(f"warning: {error}; the splits that an older reader prepared are kept", file=sys.stderr)
                 continue
@@ -69,10 +95,9 @@ def _check_files(store: Store, name: str) -> None:
                 raise UserError(f"{source}: every prompt is empty")
             task_class(task).check(task, examples, store.study.code)
             check_parameters(task, examples, store.study.code)
-            if task.is_suite:  # the arm's own task has a view whose rewards they are
-                metrics = task.model_copy(update={"reward": dict.fromkeys(arm.eval.metrics, 0.0)})
-                check_parameters(metrics, examples, store.study.code)
-            if arm.train.is_supervised and not held_out and not any(map(demonstration, examples)):
+            if setup.is_suite:
+                check_parameters(setup.for_metrics.task, examples, store.study.code)
+            if setup.keeps_demonstration and not held_out and not any(map(demonstration, examples)):
                 advice = "name their column as task.columns: {demonstration: NAME}"
                 raise UserError(f"{source}: has no answers for train.objective: sft to learn; {advice}")
 
@@ -80,7 +105,7 @@ def _check_files(store: Store, name: str) -> None:
 def restore_models(store: Store) -> None:
     """Download again any pinned model that has left the Hub's cache, since jobs run offline."""
     for model in store.study.model_listings:
-        if store.pin(model).exists() and not Path(read_record(store.pin(model))["folder"]).is_dir():
+        if store.model_id(model) and not Path(read_record(store.pin(model))["folder"]).is_dir():
             from grpoflow.models.fetch import locate
 
             locate(store, model)

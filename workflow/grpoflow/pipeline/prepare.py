@@ -1,22 +1,21 @@
-"""The prepare stage: writes an arm's splits, and the record of what they hold."""
+"""The prepare stage: writes a task's splits as Arrow that `datasets` opens, and the record of what they hold."""
 
 import logging
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
-from grpoflow.config.hashing import digest, file_digest, folder_digest
-from grpoflow.config.keys import READER_VERSION
 from grpoflow.core.records import Example
-from grpoflow.data.arrow import arrow_folder, write_splits
 from grpoflow.data.entries import sources_of
 from grpoflow.errors import UserError
-from grpoflow.pipeline.screening import arm_splits as arm_splits  # also its released import path
+from grpoflow.pipeline.screening import splits_of
+from grpoflow.pipeline.survey import preparation
+from grpoflow.store.artifact import contents
 from grpoflow.store.formats import Damaged, read_record
-from grpoflow.store.layout import Store, split_ids
-from grpoflow.store.seals import Check, Stored, stored_dataset
-from grpoflow.system.files import remove, share
+from grpoflow.store.identity import READER_VERSION
+from grpoflow.store.layout import Store
+from grpoflow.study.setups import Setup
+from grpoflow.system.hashing import digest, file_digest, folder_digest
 from grpoflow.system.locks import lease
 from grpoflow.tasks.checked import runs_code
 
@@ -25,89 +24,51 @@ log = logging.getLogger(__name__)
 _DROPS_SHOWN = 20
 
 
-def prepare(store: Store, name: str) -> None:
-    """Write an arm's splits, and a hash of their rows for the later stages' keys. Stored splits are kept."""
-    task, record, arrow = store.study.arms[name].task, store.splits(name), arrow_folder(store, name)
-    with lease(record):
-        if _keep_stored(store, name):
+def prepare(store: Store, setup: Setup) -> None:
+    """Write the splits, and a hash of each for the later stages' specs. No newer reader reads stored splits again."""
+    data = store.data(setup)
+    with lease(data.folder):
+        is_recorded = data.stored.restore()
+        if is_recorded and data.arrow.restore(store.study.results / "data"):
             return
-    splits = arm_splits(store, name)
-    for path in (source for source, _ in sources_of(task) if isinstance(source, str)):
-        if (folder_digest if Path(path).is_dir() else file_digest)(Path(path)) != store.study.data_digests[path]:
-            raise UserError(f"{path}: the file changed after the study started; run the command again")
-
-    counts = {split: len(examples) for split, examples in splits.examples.items()}
-    contents = {split: _contents(examples) for split, examples in splits.examples.items()}
-    rows, digests = digest(contents), {split: digest(content) for split, content in contents.items()}
-    code = runs_code(task, (example for examples in splits.examples.values() for example in examples))
-    with lease(record), lease(record.parents[1]):  # one at a time, so that equal splits get equal ids
-        stored = Stored(record, copied=True)
-        before = read_record(record) if stored.restore() else None
-        if before and before["rows"] != rows:
+        splits = splits_of(store, setup)
+        for path in (source for source, _ in sources_of(setup.task) if isinstance(source, str)):
+            if (folder_digest if Path(path).is_dir() else file_digest)(Path(path)) != store.study.data_digests[path]:
+                raise UserError(f"{path}: the file changed after the study started; run the command again")
+        held = {split: contents(examples) for split, examples in splits.examples.items()}
+        rows, before = digest(held), read_record(data.path) if is_recorded else {}
+        if before.get("rows", rows) != rows:
             cause = "today's reader reads other rows from the data, so it cannot be rebuilt"
-            raise Damaged(arrow, f"{cause}; restore it, or delete {record.parent} to train again on today's rows")
-        ids = _ids(store, rows, counts, digests)
-        remove(stored_dataset(arrow).seal)
-        write_splits(store, name, splits.examples, rows)
-        stored_dataset(arrow).record()
-        hashes = {"rows": rows, "ids": ids, "digests": digests, "reader": READER_VERSION}
+            raise Damaged(
+                data.arrow.path, f"{cause}; restore it, or delete {data.folder} to train again on today's rows"
+            )
+        data.spec.write(data.folder)
+        with data.arrow.writing() as draft:
+            _write_arrow(splits.examples, rows, draft)
+        counts = {split: len(examples) for split, examples in splits.examples.items()}
+        code = runs_code(setup.task, (example for examples in splits.examples.values() for example in examples))
+        hashes = {
+            "rows": rows,
+            "digests": {split: digest(own) for split, own in held.items()},
+            "reader": READER_VERSION,
+        }
         named = {"dropped": splits.dropped, "warnings": [*splits.summary, *splits.warnings]}
-        stored.write_record({**hashes, "counts": counts, "runs_code": code, **named}, indent=2)
+        data.write(before | {**hashes, "counts": counts, "runs_code": code, **named}, indent=2)
     for line in (*splits.dropped[:_DROPS_SHOWN], *named["warnings"][:_DROPS_SHOWN]):
         log.warning("%s", line)
-    log.info("prompts: %s; %d dropped, all named in %s", counts, len(splits.dropped), record)
+    log.info("prompts: %s; %d dropped, all named in %s", counts, len(splits.dropped), data.path)
 
 
-def _keep_stored(store: Store, name: str) -> bool:
-    """Whether sound splits are in place, if need be from before the model moved. No newer reader reads them again."""
-    own = store.splits(name)
-    for record in (own, *store.earlier_splits(name)):
-        arrow = stored_dataset(record.with_name("arrow"))
-        if Stored(record, copied=True).restore() and arrow.restore(store.study.results / "data"):
-            if record != own:
-                with stored_dataset(arrow_folder(store, name)).writing() as draft:
-                    share(arrow.path, draft)
-                Stored(own, copied=True).write_record(read_record(record), indent=2)
-            return True
-    return False
+def _write_arrow(splits: Mapping[str, Sequence[Example]], fingerprint: str, folder: Path) -> None:
+    """Every column is text. Without a fingerprint, `datasets` would copy the whole table to make one."""
+    import pyarrow
+    from datasets import Dataset, DatasetDict
 
+    def table(examples: Sequence[Example]) -> pyarrow.Table:
+        return pyarrow.table({each.name: [getattr(row, each.name) for row in examples] for each in fields(Example)})
 
-def _ids(store: Store, rows: str, counts: Mapping[str, int], digests: Mapping[str, str]) -> dict[str, str]:
-    """A split that the store already holds keeps its id, so that new test data leaves the training keys alone."""
-    others = {}
-    for path in sorted(store.root.glob("data/*/splits.json")):
-        with suppress(Damaged):
-            others[path] = read_record(path)
-    ids: dict[str, str] = {}
-    for path, other in sorted(others.items(), key=lambda item: item[1]["rows"] != rows):
-        for split in digests.keys() - ids.keys():
-            alike = other["counts"].get(split) == counts[split] and _stored_digest(path, other, split) == digests[split]
-            if alike or other["rows"] == rows:
-                ids[split] = split_ids(other)[split]
-    return {split: ids.get(split, rows) for split in digests}
-
-
-def _stored_digest(path: Path, record: dict[str, Any], split: str) -> str | None:
-    """A hash of one stored split. Commit 9ec5183 recorded none, so its splits are read."""
-    from datasets import load_from_disk
-
-    if "digests" in record:
-        return str(record["digests"][split])
-    if stored_dataset(path.with_name("arrow")).damage(Check.CHANGED):
-        return None
-    return digest(_contents(Example(**row) for row in load_from_disk(path.with_name("arrow") / split).to_list()))
-
-
-def _contents(examples: Iterable[Example]) -> list[str]:
-    return sorted(map(_content, examples))
-
-
-def _content(example: Example) -> str:
-    return (
-        digest(example.prompt, example.messages, example.reference)
-        if example.messages or example.reference
-        else example.prompt
-    )
+    parts = {split: Dataset(table(rows), fingerprint=f"{fingerprint}-{split}") for split, rows in splits.items()}
+    DatasetDict(parts).save_to_disk(folder)
 
 
 def sized(store: Store, sparing: bool = False) -> tuple[Store, dict[str, dict[str, int]]]:
@@ -116,12 +77,15 @@ def sized(store: Store, sparing: bool = False) -> tuple[Store, dict[str, dict[st
     Data that is not yet prepared is read unscreened. If `sparing`, none is downloaded unless a cost or a length
     depends on it.
     """
-    found: dict[Path, dict[str, int]] = {}
-    for name, arm in store.study.arms.items():
-        record, needed = store.splits(name), arm.uses_judge or arm.train.epochs or not sparing
-        if record.exists():
-            found[record] = store.arm(name).prepared["counts"]
-        elif record not in found and (needed or not store.downloads(name)):
-            found[record] = {split: len(rows) for split, rows in arm_splits(store, name, False).examples.items()}
-    counts = {name: found[store.splits(name)] for name in store.study.arms if store.splits(name) in found}
-    return Store(store.study.for_prompts({name: sizes["train"] for name, sizes in counts.items()})), counts
+    found: dict[str, dict[str, int]] = {}
+    arms = [(arm, preparation(store, arm.setup)) for arm in map(store.arm, store.study.arms)]
+    for arm, job in arms:
+        needed = arm.setup.uses_judge or store.study.arms[arm.name].train.epochs or not sparing
+        if arm.data.path.exists():
+            found[job] = arm.data.record["counts"]
+        elif job not in found and (needed or not store.downloads(arm.setup.task)):
+            found[job] = {split: len(rows) for split, rows in splits_of(store, arm.setup, False).examples.items()}
+    counts = {arm.name: found[job] for arm, job in arms if job in found}
+    resized = Store(store.study.for_prompts({name: sizes["train"] for name, sizes in counts.items()}))
+    resized.unmigrated = store.unmigrated
+    return resized, counts

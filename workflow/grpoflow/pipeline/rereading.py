@@ -4,42 +4,33 @@ Few such files were misread, so marking all their runs would hide the ones that 
 """
 
 from contextlib import suppress
-from pathlib import Path
 
-from grpoflow.config.keys import READER_VERSION, uses_verifier
-from grpoflow.core.records import Example
 from grpoflow.errors import UserError
-from grpoflow.pipeline.screening import arm_entries
-from grpoflow.store.formats import Damaged, read_record, write_record
-from grpoflow.store.layout import Store
-from grpoflow.store.seals import Check, stored_dataset
+from grpoflow.pipeline.screening import entries_of
+from grpoflow.store.formats import Damaged, write_record
+from grpoflow.store.identity import READER_VERSION
+from grpoflow.store.layout import ArmStore, Store
 
 
 def compare_readers(store: Store) -> list[str]:
     """Read the data of older splits again, once, and note whether the rows differ. Returns a warning if they do."""
-    warnings = []
-    for name in (name for name, arm in store.study.arms.items() if not uses_verifier(arm)):
-        for record in (store.splits(name), *store.earlier_splits(name)):
-            with suppress(Damaged):  # the audit names the file
-                prepared, arrow = read_record(record), record.with_name("arrow")
-                if prepared.get("reader", 1) == READER_VERSION or store.was_misread(prepared) is not None:
-                    continue
-                misread = not _is_read_alike(store, name, stored_dataset(arrow).require(Check.CHANGED))
-                write_record(store.rereading(prepared), {"misread": misread})
-                if misread:
+    warnings: list[str] = []
+    for arm in (arm for arm in map(store.arm, store.study.arms) if not arm.setup.uses_verifier):
+        with suppress(Damaged):  # the survey names the file
+            if arm.data.record.get("reader", 1) < READER_VERSION and arm.was_misread is None:
+                write_record(arm.rereading, {"misread": not _is_read_alike(arm)})
+                if arm.was_misread:
                     warnings.append(
-                        f"an older reader misread {store.study.arms[name].task.data_name}. The stored splits and runs "
-                        f"are kept and marked; delete {record.parent} to train on the rows that `grpoflow data` shows"
+                        f"an older reader misread {arm.setup.task.data_name}. The stored splits and runs are kept "
+                        f"and marked; delete {arm.data.folder} to train on the rows that `grpoflow data` shows"
                     )
     return warnings
 
 
-def _is_read_alike(store: Store, name: str, arrow: Path) -> bool:
+def _is_read_alike(arm: ArmStore) -> bool:
     """Whether today's reader gives every stored row."""
-    from datasets import load_from_disk
-
+    stored = [example for split in arm.data.record["counts"] for example in arm.data.examples(split)]
     try:
-        today = {entry.example for entry in arm_entries(store, store.study.arms[name])}
+        return {entry.example for entry in entries_of(arm.store, arm.setup)}.issuperset(stored)
     except UserError:  # today's reader refuses the file
         return False
-    return all(Example(**row) in today for split in load_from_disk(arrow).values() for row in split.to_list())

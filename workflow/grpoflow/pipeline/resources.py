@@ -4,12 +4,13 @@ import functools
 from contextlib import suppress
 from typing import Any
 
-from grpoflow.config.plan import job_gpus
 from grpoflow.config.settings import Arm
 from grpoflow.errors import UserError
 from grpoflow.pipeline.grouping import DEFAULT_THREADS
 from grpoflow.store.formats import Damaged, read_record
 from grpoflow.store.layout import Store
+from grpoflow.study.plan import job_gpus
+from grpoflow.study.setups import Setup
 from grpoflow.system import gpus, machine
 
 _BASE_MEMORY_MB = 4000
@@ -64,7 +65,9 @@ class Resources:
             weights = 0
             with suppress(Damaged):  # in a dry run, the model need not be pinned
                 weights = read_record(self._store.pin(arm.model))["bytes"] / 1e6
-            copies = 16 if arm.adapter.kind == "full" else 4 * (1 + bool(arm.teacher) + bool(arm.frozen_model))
+            copies = (
+                16 if arm.adapter.kind == "full" else 4 * (1 + bool(arm.teacher) + bool(Setup.of(arm).frozen_model))
+            )
             wanted = (arm.resources.memory_gb or 0) * 1000 or (wanted + copies * weights) * arm.resources.processes
         return int(min(wanted, machine.memory_mb()) if self._workflow.local_exec else wanted)
 

@@ -1,54 +1,49 @@
-"""Decides which failed jobs are worth submitting again.
+"""Decides when a cohort's job is no longer worth submitting again.
 
-Snakemake knows only a fixed count. The SLURM profile sets a high one, for runs that outlast the queue's
-limit, and this uses up the rest of it when a job has failed for good or is getting nowhere.
+Snakemake knows only a fixed count of retries, which the SLURM profile sets high, for runs that outlast the queue's
+limit. A run's own error uses none of them, since its job still succeeds. Snakemake asks for a job's resources anew
+before each attempt, and that is where a job that is getting nowhere is noticed.
 """
 
-from typing import Any
+from contextlib import suppress
 
-from grpoflow.pipeline.requests import RUN_STAGES, Requests
+from grpoflow.errors import UserError
+from grpoflow.pipeline.requests import Requests
 from grpoflow.store.formats import Damaged
 from grpoflow.store.layout import ArmStore, Store
 
 _FRUITLESS_ATTEMPTS = 3
 
 
-def limit_retries(scheduler: Any, store: Store) -> None:
-    """Put the decision in front of the scheduler's own handling of a failed job."""
-    handle_error = scheduler._handle_error
-    history: dict[str, list[int]] = {}
+class Retries:
+    """Keeps how far each job had come before each of its attempts."""
 
-    def decide(job: Any, **options: Any) -> None:
-        if job.params.get("receipt"):  # it only passes on the result of a job that has ended
-            job.attempt = job.restart_times + 1
-            handle_error(job, **options)
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._progress: dict[tuple[str, str], dict[int, int]] = {}
+
+    def before(self, stage: str, job: str, attempt: int) -> None:
+        """Fail the job's runs once it has made no progress for long, so that its next attempt ends at once."""
+        marks = self._progress.setdefault((stage, job), {1: 0})
+        if attempt in marks:
             return
-        stage = next(iter(job.params.get("job", [])[-1:]), job.rule.name)  # a module's rules may be renamed
-        wildcards = [value for _, value in sorted(job.wildcards_dict.items())]
-        marker = store.failure(stage, *wildcards)
-        marks = history.setdefault(marker.name, [0])
-        try:
-            marks.append(_progress(store, stage, wildcards))
-        except Damaged:  # the job has said so itself
-            marks.append(0)
-        if not marker.exists() and marks[-1 - _FRUITLESS_ATTEMPTS :] == [marks[-1]] * (1 + _FRUITLESS_ATTEMPTS):
-            store.fail(marker, f"{marker.name} failed {_FRUITLESS_ATTEMPTS} times in a row with no progress")
-        if marker.exists():
-            job.attempt = job.restart_times + 1
-        handle_error(job, **options)
-
-    scheduler._handle_error = decide
+        store = Store(self._store.study)
+        runs = [(store.arm(name), seed) for name, seed in Requests(store).read(stage, job)]
+        marks[attempt] = sum(_progress(arm, stage, seed) for arm, seed in runs)
+        fruitless = list(marks.values()).count(marks[attempt]) - 1
+        message = f"its job failed {_FRUITLESS_ATTEMPTS} times in a row with no progress"
+        if fruitless > _FRUITLESS_ATTEMPTS:  # it cannot even start, as when sbatch refuses it
+            raise UserError(f"{stage}.{job}: {message}")
+        for arm, seed in runs if fruitless == _FRUITLESS_ATTEMPTS else ():
+            failure = store.failure(stage, arm.name, seed)
+            if not (failure.exists() or (stage == "train" and arm.is_ready and arm.run(seed).outcome.exists())):
+                store.fail(failure, message)
 
 
-def _progress(store: Store, stage: str, wildcards: list[str]) -> int:
+def _progress(arm: ArmStore, stage: str, seed: int) -> int:
     """A number that grows when a job saves something."""
-    if stage not in RUN_STAGES:
-        return 0
-    runs = Requests(store).read(stage, *wildcards) if len(wildcards) == 1 else [(wildcards[0], int(wildcards[1]))]
-    return sum(_run_progress(store.arm(name), stage, seed) for name, seed in runs)
-
-
-def _run_progress(arm: ArmStore, stage: str, seed: int) -> int:
-    if stage == "train":
-        return max(arm.run(seed).saved_steps(), default=0)
-    return sum(path.exists() for path in arm.evaluation_files(seed))
+    with suppress(Damaged):
+        if stage == "train":
+            return max(arm.run(seed).saved_steps(), default=0)
+        return sum(each.path.exists() for each in arm.with_scores(arm.samples(seed)))
+    return 0

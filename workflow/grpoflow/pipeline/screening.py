@@ -1,4 +1,4 @@
-"""An arm's rows as its task reads them, screened and split."""
+"""A task's rows as it reads them, screened and split."""
 
 import json
 import re
@@ -6,19 +6,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from grpoflow.config.plan import extra_columns
-from grpoflow.config.settings import Arm
 from grpoflow.config.tasks import EnvTaskConfig, TaskConfig
 from grpoflow.core.records import Example
 from grpoflow.data.entries import Entry, read_entries, sources_of
 from grpoflow.data.splits import Doubt, Screen, Splits, split_entries
 from grpoflow.rewards.functions import COLUMNS, DEMONSTRATION
 from grpoflow.store.layout import Store
+from grpoflow.study.setups import Setup
 from grpoflow.tasks import reader_of, task_class
 from grpoflow.tasks.checked import CheckedTask, build_checker
 from grpoflow.tasks.env import seeded_entries
 from grpoflow.verifiers import Checker, mathematics
 from grpoflow.verifiers.math_golds import SPREADSHEET_ERROR
+from grpoflow.verifiers.math_notation import is_plain, value_of
 
 if TYPE_CHECKING:
     from grpoflow.models.renderer import Renderer
@@ -32,27 +32,27 @@ _SUMMARY_ROW = re.compile(
 _GOLD_COLUMN = re.compile(r"answer|solution|truth|gold|label|target|expected|output|reward_model|test", re.IGNORECASE)
 
 
-def arm_entries(store: Store, arm: Arm) -> Iterator[Entry]:
-    """Every row of an arm's data, before any is dropped."""
-    if isinstance(arm.task, EnvTaskConfig) and not arm.task.data:
-        yield from seeded_entries(arm.task)
-    for source, held_out in sources_of(arm.task):
-        yield from read_entries(store, arm.task, reader_of(arm.task, **extra_columns(arm)), source, held_out)
+def entries_of(store: Store, setup: Setup) -> Iterator[Entry]:
+    """Every row of a task's data, before any is dropped."""
+    task, reader = setup.task, reader_of(setup.task, setup.keeps_columns, setup.keeps_demonstration)
+    if isinstance(task, EnvTaskConfig) and not task.data:
+        yield from seeded_entries(task, setup.is_suite)
+    for source, held_out in sources_of(task):
+        yield from read_entries(store, task, reader, source, held_out, setup.is_suite)
 
 
-def arm_splits(store: Store, name: str, screened: bool = True) -> Splits:
-    """Read an arm's data. Screening drops the prompts that are unfit and the answers that cannot be checked."""
-    arm = store.study.arms[name]
-    task, checked, unusable = arm.task, issubclass(task_class(arm.task), CheckedTask), list[str]()
+def splits_of(store: Store, setup: Setup, screened: bool = True) -> Splits:
+    """Read a task's data. Screening drops the prompts that are unfit and the answers that cannot be checked."""
+    task, checked, unusable = setup.task, issubclass(task_class(setup.task), CheckedTask), list[str]()
 
     def conflict(one: Example, other: Example) -> bool:
         return one.reference != other.reference and _gold(task, one) != _gold(task, other)
 
     with closing(build_checker(task)) as checker:
-        screens = [_spreadsheet_screen(checked), *_model_screens(store, arm)] if screened else []
+        screens = [_spreadsheet_screen(checked), *_model_screens(store, setup)] if screened else []
         if screened and checked:
             screens.append(_gold_screen(checker, unusable))
-        splits = split_entries(task, arm_entries(store, arm), screens, conflict)
+        splits = split_entries(task, entries_of(store, setup), screens, conflict, setup.is_suite)
     splits.faults.update(unusable)
     return splits
 
@@ -63,10 +63,7 @@ def _gold(task: TaskConfig, example: Example) -> Any:
     if task.KEEPS_COLUMNS:
         return {name: value for name, value in reference.items() if _GOLD_COLUMN.search(name)}
     if reference.get("verifier") == "math":
-        return {
-            mathematics.value_of(gold) if mathematics.is_plain(gold) else gold
-            for gold in mathematics.golds_of(reference)
-        }
+        return {value_of(gold) if is_plain(gold) else gold for gold in mathematics.golds_of(reference)}
     return {name: value for name, value in reference.items() if name not in (COLUMNS, DEMONSTRATION, "source")}
 
 
@@ -94,14 +91,14 @@ def _gold_screen(checker: Checker, unusable: list[str]) -> Screen:
     return screen
 
 
-def _model_screens(store: Store, arm: Arm) -> list[Screen]:
-    if arm.task.environment:  # its prompts are not known until `reset` is called
+def _model_screens(store: Store, setup: Setup) -> list[Screen]:
+    if setup.task.environment:  # its prompts are not known until `reset` is called
         return []
     from grpoflow.models.fetch import locate
     from grpoflow.models.renderer import Renderer
 
-    renderer = Renderer(locate(store, arm.model), arm.task, arm.train.trust_remote_code)
-    return [_marker_screen(renderer.markers), _length_screen(renderer, arm)]
+    renderer = Renderer(locate(store, setup.model), setup.task, setup.loading.trust_remote_code)
+    return [_marker_screen(renderer.markers), _length_screen(renderer, setup)]
 
 
 def _marker_screen(markers: Sequence[str]) -> Screen:
@@ -118,10 +115,10 @@ def _marker_screen(markers: Sequence[str]) -> Screen:
     return lambda examples: [finding(example.prompt) for example in examples]
 
 
-def _length_screen(renderer: "Renderer", arm: Arm) -> Screen:
-    limit, cause = arm.task.max_prompt_tokens, "task.max_prompt_tokens"
-    if renderer.context and renderer.context - arm.turn_tokens < limit:
-        limit, cause = renderer.context - arm.turn_tokens, "the model's context less train.max_tokens"
+def _length_screen(renderer: "Renderer", setup: Setup) -> Screen:
+    limit, cause = setup.task.max_prompt_tokens, "task.max_prompt_tokens"
+    if renderer.context and renderer.context - setup.turn_tokens < limit:
+        limit, cause = renderer.context - setup.turn_tokens, "the model's context less train.max_tokens"
 
     def screen(examples: Sequence[Example]) -> list[str | None]:
         doubtful = [example for example in examples if renderer.most_tokens(example) > limit]

@@ -3,12 +3,14 @@
 import atexit
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from grpoflow import BUNDLE
 from grpoflow.store.layout import Store
 from grpoflow.system.process import WARNINGS_VARIABLE
+from snakemake_logger_plugin_grpoflow import LogHandler
 
 if TYPE_CHECKING:
     from grpoflow.pipeline.live import LiveView
@@ -21,18 +23,14 @@ class Terminal:
         self._workflow, self._store = workflow, store
         self._view: LiveView | None = None
 
-    def open(self) -> None:
-        """Call it when jobs are about to start."""
-        jobs, ours = list(self._workflow.dag.needrun_jobs()), (BUNDLE / "rules").resolve()
-        plugins = [each for each in self._workflow.logger_manager.get_log_handlers() if hasattr(each, "step_back")]
-        if not all(job.is_norun or Path(str(job.rule.snakefile)).resolve().parent == ours for job in jobs):
+    def open(self, runs: Sequence[tuple[str, int]] | None) -> None:
+        """Call it when jobs are about to start. `runs` are those to show, or None for all that the study plans."""
+        ours, plugin = (BUNDLE / "rules").resolve(), LogHandler.active
+        if not all(rule.norun or Path(str(rule.snakefile)).resolve().parent == ours for rule in self._workflow.rules):
             return
-        if plugins and plugins[0].step_back():
+        if plugin and plugin.step_back():
             from grpoflow.pipeline.live import LiveView, warnings_folder
 
-            wildcards = (job.wildcards_dict for job in jobs)
-            due = {(each["arm"], int(each["seed"])) for each in wildcards if "seed" in each}
-            runs = None if self._store.study.has_rounds else [run for run in self._store.study.runs if run in due]
             self._view = LiveView(self._store, runs)
             atexit.register(self._view.close)  # after Ctrl-C, Snakemake calls no handler
             os.environ[WARNINGS_VARIABLE] = str(warnings_folder(self._store).absolute())
@@ -51,12 +49,14 @@ class Terminal:
         elif self._view:
             print(f"Done. The results are in {self._store.study.results}", file=sys.stderr)
 
-    def show_failures(self) -> None:
+    def show_failures(self, logs: Sequence[str]) -> None:
         """Repeat the jobs' own messages."""
         failures = sorted(self._store.failures.glob("[!.]*"))
         for path in failures:
             print(f"error: {path.name}: {path.read_text(encoding='utf-8')}", file=sys.stderr)
         if self._view and not failures:
-            logs = ", ".join(map(str, self._workflow.logger_manager.get_logfile()))
             cause = "a job ended early with no message, as when it is killed or runs out of memory or time"
-            print(f"error: {cause}; the same command carries on. Snakemake's log is {logs}", file=sys.stderr)
+            print(
+                f"error: {cause}; the same command carries on. Snakemake's log is {', '.join(map(str, logs))}",
+                file=sys.stderr,
+            )

@@ -8,14 +8,15 @@ from typing import Any
 from duckdb import DuckDBPyConnection
 
 from grpoflow.config.judges import ApiJudgeConfig
-from grpoflow.config.plan import evaluations
 from grpoflow.judge.estimate import Calls, Counts, planned_calls, prompts_evaluated, study_calls, total_usd
 from grpoflow.report.sql import query, run_script
 from grpoflow.store import journal
+from grpoflow.store.artifact import Artifact
 from grpoflow.store.formats import check_format
 from grpoflow.store.layout import Store
 from grpoflow.store.rounds import planned_runs
 from grpoflow.store.seals import ledger_loss
+from grpoflow.study.plan import evaluations
 
 log = logging.getLogger(__name__)
 
@@ -97,23 +98,26 @@ def dollars(amount: float | None) -> str:
 
 
 def _remaining_calls(store: Store, counts: Counts) -> list[Calls]:
-    calls = [each for each in study_calls(store.study, counts) if not store.is_ready(each.arm)]
+    calls = [each for each in study_calls(store.study, counts) if not store.arm(each.arm).is_ready]
     planned = planned_runs(store)
-    for name in filter(store.is_ready, store.study.arms):
-        arm, steps = store.arm(name), 0
+    for arm in (arm for arm in map(store.arm, store.study.arms) if arm.is_ready):
+        name, steps = arm.name, 0
         splits: list[str] = []
-        unscored: dict[Path, str] = {}
+        known: dict[Path, tuple[str, Artifact]] = {}
         for seed in (seed for each, seed in planned if each == name):
             run = arm.run(seed)
             if run.outcome.exists():
-                unscored |= {path: split for (split, _), path in arm.samples(seed).items() if split in counts[name]}
+                known |= {
+                    own.path: (split, own) for (split, _), own in arm.samples(seed).items() if split in counts[name]
+                }
                 continue
             steps += run.steps - run.steps_done()
             for split, step in evaluations(arm.config, run.steps):
                 if arm.is_untrained(step):
-                    unscored[arm.untrained_samples(split)] = split
+                    own = arm.samples_at(run, seed, split, step)
+                    known[own.path] = split, own
                 else:
                     splits.append(split)
-        splits += [split for path, split in unscored.items() if not all(map(Path.exists, arm.scores(path).values()))]
+        splits += [split for split, own in known.values() if not arm.scores(own, split)[""].path.exists()]
         calls += planned_calls(store.study, name, steps, prompts_evaluated(arm.config, counts[name], splits))
     return calls

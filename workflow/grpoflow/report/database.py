@@ -14,21 +14,22 @@ import duckdb
 
 from grpoflow.config.evaluation import SUITE
 from grpoflow.config.rewards import ADDED_CHANNELS
-from grpoflow.config.study import Study
 from grpoflow.core.episodes import Episode
 from grpoflow.core.records import mean_of
-from grpoflow.data.arrow import arrow_folder
 from grpoflow.data.overlaps import overlaps, prepared_ids
 from grpoflow.report.contrasts import BASE_MODEL, add_contrasts
 from grpoflow.report.cost import load_ledger
 from grpoflow.report.episodes import insert_completions, make_room_for_user_columns
 from grpoflow.report.sql import Rows, insert, run_script
 from grpoflow.report.states import state_of
+from grpoflow.store.artifact import Artifact
 from grpoflow.store.formats import read_record
 from grpoflow.store.layout import ArmStore, Store
 from grpoflow.store.rounds import planned_runs
 from grpoflow.store.run import Run
-from grpoflow.store.seals import Check, Stored, stored_dataset
+from grpoflow.store.seals import Check, Stored
+from grpoflow.study.resolved import Study
+from grpoflow.study.setups import Setup
 from grpoflow.system.files import remove
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ def build_database(store: Store) -> None:
     study = store.study
     for torn in study.results.glob(f".{store.database.name}.*"):  # what a killed build left
         remove(torn)
+    remove(store.database_spec)
     with Stored(store.database).writing() as draft, duckdb.connect(draft) as db:
         fill_database(db, store)
 
@@ -85,13 +87,13 @@ def add_results(
 
 def _config(store: Store) -> dict[str, Any]:
     study = store.study
-    arms = {name: store.arm(name).config if store.is_ready(name) else arm for name, arm in study.arms.items()}
+    arms = {name: store.arm(name).config for name in study.arms}
     return {
         **study.model_dump(mode="json", include={"seeds", "contrasts", "comparison", "sweeps", "budget_usd"}),
         **study.model_dump(include={"looks", "tuning_seeds"}, exclude_defaults=True),
         "arms": {name: arm.model_dump(mode="json") for name, arm in arms.items()},
-        "weights": {name: arm.weights for name, arm in arms.items()},
-        "judged": {name: arm.uses_judge for name, arm in arms.items()},
+        "weights": {name: arm.reward_weights for name, arm in arms.items()},
+        "judged": {name: Setup.of(arm).uses_judge for name, arm in arms.items()},
         "command": _command(study),
         "folders": [str(path) for path in (Path.cwd(), study.results.absolute().parent, Path.home())],
     }
@@ -116,7 +118,7 @@ def _add_run(db: duckdb.DuckDBPyConnection, store: Store, name: str, seed: int, 
         _add_steps(db, run, state.steps if with_training else 0, ids)
         row |= _add_evaluations(db, store.arm(name), seed)
         if run.outcome.exists():
-            outcome = read_record(run.outcome)
+            outcome = read_record(run.outcome) | {"key": run.spec.key}
             row |= {column: outcome.get(column) for column in _OUTCOME}
             row |= {column: json.dumps(outcome[column]) for column in ("versions", "hardware")}
     insert(db, "runs", [row])
@@ -165,12 +167,12 @@ def _add_evaluations(db: duckdb.DuckDBPyConnection, arm: ArmStore, seed: int) ->
             for (split, step), path in files.items()
             if not arm.is_untrained(step)
         ]
-        seconds = sum(read_record(file)["seconds"] for paths in own for file in paths)
+        seconds = sum(file.read()["seconds"] for paths in own for file in paths)
         columns = {
             "chosen_step": chosen,
             "weights": _weights_id(arm, seed, chosen),
             "eval_seconds": seconds,
-            "eval_engine": read_record(files["test", chosen])["engine"],
+            "eval_engine": files["test", chosen].read()["engine"],
         }
     # A tuning seed's result helped to choose its arm, so it is kept out of the test tables.
     tested = () if seed in arm.store.study.tuning_seeds else (0, columns.get("chosen_step"))
@@ -196,13 +198,13 @@ def _weights_id(arm: ArmStore, seed: int, step: int) -> str:
     return arm.run(seed).weights_digest(0) if start else BASE_MODEL
 
 
-def _evaluated(samples: Path, scores: dict[str, Path], ids: dict[str, Any], split: str) -> tuple[Rows, Rows]:
+def _evaluated(samples: Artifact, scores: dict[str, Artifact], ids: dict[str, Any], split: str) -> tuple[Rows, Rows]:
     """A checkpoint's samples and metrics. A second scorer adds only what it can differ in."""
     suite = split.removeprefix(SUITE) if split.startswith(SUITE) else None
-    scored = {prefix: read_record(Stored(path).require(Check.CHANGED))["groups"] for prefix, path in scores.items()}
+    scored = {prefix: own.read()["groups"] for prefix, own in scores.items()}
     sample_rows: Rows = []
     metric_rows: Rows = []
-    for index, group in enumerate(read_record(Stored(samples).require(Check.CHANGED))["groups"]):
+    for index, group in enumerate(samples.read()["groups"]):
         place, main = {**ids, "prompt_id": group["example"]["id"]}, scored[""][index]
         values, metrics = (
             {
@@ -239,10 +241,8 @@ def _add_prompts(db: duckdb.DuckDBPyConnection, store: Store) -> None:
     """The text of every prompt that was trained or evaluated on."""
     import pyarrow.ipc
 
-    views = [(store.view(name, split), name) for name, arm in store.study.arms.items() for split in arm.suites]
-    readers = [*((store, name) for name in store.study.arms), *views]
-    prepared = {arrow_folder(reader, name) for reader, name in readers if reader.is_ready(name)}
-    folders = [stored_dataset(folder).require(Check.SIZES) for folder in prepared]
+    prepared = (store.data(setup) for arm in store.study.arms.values() for setup in Setup.of(arm).with_suites)
+    folders = {data.arrow.require(Check.SIZES) for data in prepared if data.path.exists()}
     for path in sorted(path for folder in folders for path in folder.glob("*/*.arrow")):
         with pyarrow.ipc.open_stream(path) as reader:
             db.register("split", reader.read_all())

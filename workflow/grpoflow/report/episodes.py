@@ -2,9 +2,9 @@
 
 from duckdb import DuckDBPyConnection
 
-from grpoflow.config.plan import eval_metrics
-from grpoflow.config.study import Study
 from grpoflow.report.sql import Rows, insert
+from grpoflow.study.resolved import Study
+from grpoflow.study.setups import Setup
 
 _SPLITS = {"rollouts": "train", "samples": "validation", "test_samples": "test"}
 _PLACE = ("arm", "seed", "suite", "step", "prompt_id", "sample")
@@ -12,8 +12,8 @@ _PLACE = ("arm", "seed", "suite", "step", "prompt_id", "sample")
 
 def make_room_for_user_columns(db: DuckDBPyConnection, study: Study) -> None:
     """A user's reward may be named `turns` in a task that has none, and its values need not be whole."""
-    views = (view for arm in study.arms.values() for view in arm.with_suites if not view.task.has_turns)
-    if any(name.casefold() == "turns" for view in views for name in eval_metrics(view)):
+    setups = (each for arm in study.arms.values() for each in Setup.of(arm).with_suites if not each.task.has_turns)
+    if any(name.casefold() == "turns" for setup in setups for name in setup.metrics):
         for table in _SPLITS:
             db.execute(f"ALTER TABLE {table} DROP turns")
 

@@ -24,10 +24,9 @@ class State:
 
 def state_of(store: Store, arm: str, seed: int) -> State:
     """The state of a run under the study's present settings."""
-    if not store.is_ready(arm):
+    if not (results := store.arm(arm)).is_ready:
         failures = [path for stage in ("fetch", "download", "prepare") for path in store.failures.glob(f"{stage}.*")]
         return State("missing", min(failures).read_text(encoding="utf-8") if failures else "it has not started")
-    results = store.arm(arm)
     try:
         state = _state(results, seed)
     except Damaged as error:

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from grpoflow.config.settings import Arm
 from grpoflow.core.records import Completion, Example, Floats
 from grpoflow.errors import UserError, suggest
 from grpoflow.models import loading
 from grpoflow.models.chats import FIXED_DATE, chat_of
 from grpoflow.models.fetch import Pretrained
+from grpoflow.planning.shared import Shared
 from grpoflow.rewards.functions import Rows
-from grpoflow.system import turns
+from grpoflow.study.setups import Setup
 
 _BATCH_SIZE = 16
 
@@ -22,15 +22,15 @@ _BATCH_SIZE = 16
 class RewardModel:
     """The reward is the model's one logit, or with a `label` that label's probability."""
 
-    def __init__(self, source: Pretrained, label: str | None, arm: Arm) -> None:
-        self._name, self._task = source.name, arm.task
-        options = {"trust_remote_code": arm.train.trust_remote_code}
+    def __init__(self, source: Pretrained, label: str | None, setup: Setup, shared: Shared) -> None:
+        self._name, self._task = source.name, setup.task
+        options = {"trust_remote_code": setup.loading.trust_remote_code}
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(source.folder, padding_side="right", **options)
-            model, report = turns.shared(
+            model, report = shared.once(
                 ("reward model", source),
                 lambda: AutoModelForSequenceClassification.from_pretrained(
-                    source.folder, dtype=loading.dtype(arm.train.dtype), output_loading_info=True, **options
+                    source.folder, dtype=loading.dtype(setup.loading.dtype), output_loading_info=True, **options
                 ),
             )
         except (OSError, ValueError, ImportError) as error:

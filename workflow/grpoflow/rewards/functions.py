@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from grpoflow.config.settings import Arm
 from grpoflow.config.tasks import TaskConfig
 from grpoflow.config.training import MAX_STEPS
 from grpoflow.core.records import Completion, Example, Floats
 from grpoflow.errors import UserError, suggest
 from grpoflow.models.chats import chat_of
+from grpoflow.study.setups import Setup
 from grpoflow.system.timeout import TimedOut, time_limit
 from grpoflow.system.usercode import call_with_keywords, describe_failure, load_named, user_traceback
+from grpoflow.system.workspace import Workspace
 
 Rows = Sequence[tuple[Example, Completion]]
 #: Where a task that has a reference of its own keeps a row's columns, and where any task keeps its answer for SFT.
@@ -62,11 +63,28 @@ def check_parameters(task: TaskConfig, examples: Sequence[Example], code: Mappin
                         raise UserError(f"{file}:{node.lineno}: {cause}; {suggest(needed.arg, given)}")
 
 
+class TrainerState:
+    """The part of TRL's that rewards use. A run that reads `max_steps` lends no steps to one of another length."""
+
+    def __init__(self, global_step: int, max_steps: int) -> None:
+        self.global_step, self._length, self._on_reading = global_step, max_steps, Workspace.current.on_reading_length
+
+    @property
+    def max_steps(self) -> int:
+        """The run's length."""
+        self._on_reading()
+        return self._length
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SimpleNamespace, (), {"global_step": self.global_step, "max_steps": self.max_steps}
+
+
 class RewardFunction:
     """One function. It returns None for a row to which it does not apply."""
 
-    def __init__(self, target: str, code: Mapping[str, str], arm: Arm, evaluating: bool) -> None:
-        self._target, self._arm, self._evaluating = target, arm, evaluating
+    def __init__(self, target: str, code: Mapping[str, str], setup: Setup, steps: int | None) -> None:
+        """`steps` is the length of the run in training, and None in evaluation."""
+        self._target, self._setup, self._steps = target, setup, steps
         self._function = load_named(target, code)
 
     def __call__(self, rows: Rows, step: int | None, log_metric: Callable[[str, float], None]) -> Floats:
@@ -76,7 +94,7 @@ class RewardFunction:
         except (Exception, SystemExit) as error:
             raise self._failure(error, rows, step) from error
         except TimedOut as error:
-            limit = f"resources.reward_timeout ({self._arm.resources.reward_timeout:g} s)"
+            limit = f"resources.reward_timeout ({self._setup.resources.reward_timeout:g} s)"
             summary = f"{self._target} did not score {len(rows)} rows within {limit}; the first is {_describe(rows[0])}"
             raise UserError(f"{summary}\n{user_traceback(error, False)}") from None
         returned = returned.tolist() if hasattr(returned, "tolist") else returned
@@ -131,27 +149,27 @@ class RewardFunction:
             # TRL's extra columns have no place in the tables; a function of weight 0 is recorded instead.
             "log_extra": lambda *_, **__: None,
         }
-        if self._arm.task.environment:
+        if self._setup.task.environment:
             states = (said.episode and said.episode.attributes for _, said in rows)
             keywords["environments"] = [SimpleNamespace(**state or {}) for state in states]
-        with time_limit(self._arm.resources.reward_timeout):
+        with time_limit(self._setup.resources.reward_timeout):
             returned = call_with_keywords(self._function, keywords)
             return _LOOP.run(returned) if inspect.iscoroutine(returned) else returned
 
     def _as_messages(self, example: Example) -> bool:
-        form = self._arm.task.reward_format
+        form = self._setup.task.reward_format
         return bool(example.messages) if form == "auto" else form == "messages"
 
     def _prompt(self, example: Example) -> Any:
-        if self._arm.task.reward_format == "messages":
-            return chat_of(example, self._arm.task)
+        if self._setup.task.reward_format == "messages":
+            return chat_of(example, self._setup.task)
         return json.loads(example.messages) if self._as_messages(example) else example.prompt
 
-    def _trainer_state(self, step: int | None) -> SimpleNamespace:
+    def _trainer_state(self, step: int | None) -> TrainerState:
         """Evaluation stands at the end of every schedule, so that all checkpoints and arms meet the same reward."""
-        if self._evaluating:
-            return SimpleNamespace(global_step=MAX_STEPS, max_steps=MAX_STEPS)
-        return SimpleNamespace(global_step=max(0, (step or 0) - 1), max_steps=self._arm.train.steps)
+        if self._steps is None:
+            return TrainerState(MAX_STEPS, MAX_STEPS)
+        return TrainerState(max(0, (step or 0) - 1), self._steps)
 
 
 def _messages(said: Completion) -> list[dict[str, str]]:

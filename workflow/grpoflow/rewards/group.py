@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from grpoflow.config.hashing import derive_seed
 from grpoflow.core.records import Completion, Floats, Mask
 from grpoflow.rewards.statistics import failure_value
+from grpoflow.system.hashing import derive_seed
 
 
 @dataclass(frozen=True)

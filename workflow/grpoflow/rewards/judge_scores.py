@@ -6,21 +6,21 @@ from importlib import import_module
 import numpy as np
 
 from grpoflow.config.rewards import ADDED_CHANNELS
-from grpoflow.config.settings import Arm
 from grpoflow.core.records import Floats, Group, GroupScore, mean_of
 from grpoflow.core.text import words_of
 from grpoflow.judge import Judge
 from grpoflow.rewards import diversity
 from grpoflow.rewards.group import ChannelScores, JudgedGroup
+from grpoflow.study.setups import Setup
 
 
 class JudgeScores:
     """Each of `Arm.added_channels` comes from the function `score` in this package's module of the same name."""
 
-    def __init__(self, arm: Arm, judge: Judge | None, embed: Callable[[Sequence[str]], Floats] | None) -> None:
-        self._arm, self._judge, self._embed = arm, judge, embed
-        self._channels: dict[str, Callable[[JudgedGroup, Arm], ChannelScores]] = {
-            name: import_module(f"grpoflow.rewards.{name}").score for name in arm.added_channels
+    def __init__(self, setup: Setup, judge: Judge | None, embed: Callable[[Sequence[str]], Floats] | None) -> None:
+        self._setup, self._judge, self._embed = setup, judge, embed
+        self._channels: dict[str, Callable[[JudgedGroup, Setup], ChannelScores]] = {
+            name: import_module(f"grpoflow.rewards.{name}").score for name in setup.added_channels
         }
 
     def score(
@@ -38,7 +38,7 @@ class JudgeScores:
         for group, flags, score in zip(groups, fit, own, strict=True):
             quality_G = np.array([next(verdicts) if flag else None for flag in flags], dtype=np.float64)
             wrong_G, rated_G = score.values.get("correct", np.ones(len(flags))) == 0, ~np.isnan(quality_G)
-            poor_G = quality_G < self._arm.reward.tau if self._judge else wrong_G
+            poor_G = quality_G < self._setup.reward.tau if self._judge else wrong_G
             texts_N = [said.answer for said, rated in zip(group.completions, rated_G, strict=True) if rated]
             embeddings_ND = self._embed(texts_N) if self._embed else np.zeros((len(texts_N), 0))
             judged = JudgedGroup(
@@ -48,7 +48,7 @@ class JudgeScores:
         return scores
 
     def _group_score(self, group: JudgedGroup) -> GroupScore:
-        scored = {name: channel(group, self._arm) for name, channel in self._channels.items()}
+        scored = {name: channel(group, self._setup) for name, channel in self._channels.items()}
         channels = {name: scores.rewarded_G for name, scores in scored.items()}
         values = {name: scores.measured_G for name, scores in scored.items() if scores.measured_G is not None}
         metrics = {name: mean_of(row) for name, row in (channels | values).items() if ADDED_CHANNELS[name].metric}
@@ -60,7 +60,7 @@ class JudgeScores:
 
     def _set_metrics(self, texts: list[str], embeddings_ND: Floats) -> dict[str, float | None]:
         """Vendi and distinct n-grams grow with the number of texts, so every group contributes the same number."""
-        size = self._arm.eval.stories_per_set
+        size = self._setup.eval.stories_per_set
         if len(texts) < size:
             return dict.fromkeys(("vendi", "distinct_1", "distinct_2"))
         words = [words_of(text) for text in texts[:size]]

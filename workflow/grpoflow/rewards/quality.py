@@ -1,9 +1,9 @@
 """The `quality` channel."""
 
-from grpoflow.config.settings import Arm
 from grpoflow.rewards.group import ChannelScores, JudgedGroup
+from grpoflow.study.setups import Setup
 
 
-def score(group: JudgedGroup, arm: Arm) -> ChannelScores:
+def score(group: JudgedGroup, setup: Setup) -> ChannelScores:
     """The judge's score."""
     return group.with_failures_lowest(group.quality_N)

@@ -10,18 +10,22 @@ from statistics import fmean
 import numpy as np
 
 from grpoflow.config.environments import EPISODE_METRICS
-from grpoflow.config.settings import Arm
 from grpoflow.config.user_rewards import channel_of, column_of
 from grpoflow.core.records import Floats, Group, GroupScore, mean_of
 from grpoflow.rewards.functions import Rows
 from grpoflow.rewards.statistics import weighted_sum
+from grpoflow.study.setups import Setup
 
 #: A user's function or a reward model. It takes the rows, the step and `log_metric`, and gives NaN for no opinion.
 UserReward = Callable[[Rows, int | None, Callable[[str, float], None]], Floats]
 
 
 def with_user_rewards(
-    arm: Arm, rewards: Mapping[str, UserReward], groups: Sequence[Group], own: Sequence[GroupScore], step: int | None
+    setup: Setup,
+    rewards: Mapping[str, UserReward],
+    groups: Sequence[Group],
+    own: Sequence[GroupScore],
+    step: int | None,
 ) -> list[GroupScore]:
     """Score every completion, truncated ones too, by each of `rewards`, in one call for the whole batch."""
     logged: dict[str, list[float]] = defaultdict(list)
@@ -30,7 +34,7 @@ def with_user_rewards(
         number = value.item() if hasattr(value, "item") else value
         if not isinstance(name, str) or not name or not isinstance(number, numbers.Real):
             raise TypeError(f"log_metric takes a name and a number, not {name!r:.40} and {value!r:.40}")
-        logged[_logged_column(name, arm)] += [float(number)] if math.isfinite(number) else []
+        logged[_logged_column(name, setup)] += [float(number)] if math.isfinite(number) else []
 
     rows = [(said.asked(group.example), said) for group in groups for said in group.completions]
     found = {channel_of(name): reward(rows, step, log_metric) for name, reward in rewards.items()}
@@ -40,8 +44,8 @@ def with_user_rewards(
     for group, score, end in zip(groups, own, ends, strict=True):
         channels = {name: values[end - len(group.completions) : end] for name, values in found.items()}
         metrics = {name: mean_of(values) for name, values in channels.items()}
-        if arm.task.METRIC == "reward":
-            weights = arm.task.reward_channels
+        if setup.task.METRIC == "reward":
+            weights = setup.task.reward_channels
             metrics["reward"] = mean_of(weighted_sum(channels, weights, channels)) if any(weights.values()) else 0.0
         scores.append(
             replace(
@@ -55,10 +59,13 @@ def with_user_rewards(
     return scores
 
 
-def _logged_column(name: str, arm: Arm) -> str:
+def _logged_column(name: str, setup: Setup) -> str:
     """A logged metric's column of `steps`, in lower case because DuckDB tells no names apart by case."""
-    taken = {known.casefold() for known in (*arm.weights, *arm.added_channels, *arm.task.VALUES, *arm.task.MEASURES)}
-    taken |= set(EPISODE_METRICS) if arm.task.has_turns else set()
+    taken = {
+        known.casefold()
+        for known in (*setup.reward_weights, *setup.added_channels, *setup.task.VALUES, *setup.task.MEASURES)
+    }
+    taken |= set(EPISODE_METRICS) if setup.task.has_turns else set()
     column = column_of(name.casefold())
     while column in taken:
         column += "_logged"

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from grpoflow.config.hashing import digest
 from grpoflow.store.layout import Store
 from grpoflow.store.seals import Stored
 from grpoflow.system.files import share, staged
+from grpoflow.system.hashing import digest
 from grpoflow.system.locks import lease
 
 _USERS = "users"
@@ -23,11 +23,11 @@ def join(store: Store) -> None:
     results = str(store.study.results.resolve())
     if (note := store.common / _USERS / digest(results)).exists():
         return
-    for pattern in ("runs/*/[0-9]*", "samples/[!.]*.json", "scores/[!.]*.json", "verdicts/*.jsonl"):
+    for pattern in ("runs/*/[!.]*", "samples/[!.]*", "scores/[!.]*", "verdicts/*.jsonl"):
         for path in sorted(store.root.glob(pattern)):
             target = store.common / path.relative_to(store.root)
             if not target.exists():
-                with lease(target.parent if path.is_dir() else target):
+                with lease(target.parent if pattern.startswith("runs") else target):
                     _link(path, target)
     with staged(note) as draft:
         draft.write_text(f"{results}\n", encoding="utf-8")

@@ -1,34 +1,34 @@
 """Where everything lives under a study's results folder."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
 
-from grpoflow.config.evaluation import SUITE
-from grpoflow.config.hashing import digest
-from grpoflow.config.keys import READER_VERSION, VERIFIER_VERSION, Keys, prepare_key, uses_verifier
-from grpoflow.config.models import pin_path
-from grpoflow.config.plan import eval_scorers, evaluations, suite_evaluations
+from grpoflow.config.engines import EngineConfig
 from grpoflow.config.settings import Arm
-from grpoflow.config.study import Study
-from grpoflow.config.tasks import HubData
+from grpoflow.config.tasks import HubData, TaskConfig
 from grpoflow.errors import UserError
-from grpoflow.store.equivalents import Saving, ends_alike, equivalent_runs
+from grpoflow.store.artifact import Artifact, Prepared
 from grpoflow.store.formats import Damaged, read_record
-from grpoflow.store.released import Released
+from grpoflow.store.identity import READER_VERSION, VERIFIER_VERSION, Specs
 from grpoflow.store.run import Run
-from grpoflow.store.seals import Check, Stored
+from grpoflow.store.seals import Check
+from grpoflow.store.spec import SPEC, Spec
+from grpoflow.study.models import pin_path
+from grpoflow.study.plan import auto_obstacle, evaluations
+from grpoflow.study.resolved import Study
+from grpoflow.study.setups import Setup
 from grpoflow.system import locks
 from grpoflow.system.files import staged
-from grpoflow.system.opened import watching_files
+from grpoflow.system.hashing import digest
 
-#: Files of samples, by split and step.
-SampleFiles = dict[tuple[str, int], Path]
+#: A run's samples, by split and step. A suite counts as a split.
+Samples = dict[tuple[str, int], Artifact]
 
 
 class Store:
@@ -44,29 +44,13 @@ class Store:
         self.verdicts: Path = accounts.verdicts if accounts else self.common / "verdicts"
         self.failures = self.root / "failures"
         self.database = study.results / "study.duckdb"
+        #: The folder of the spec from which the database was built. There is none while it is partial or outdated.
+        self.database_spec = self.root / "database"
         self.report = study.results / "report.html"
-        #: A hard link that keeps the database while Snakemake has deleted it to build another.
-        self.held_database = self.root / ".held.duckdb"
         self.exports = study.results / "report"
-        self.released = Released(study, self._has_released_runs)
-        #: The store that this one is a `view` of.
-        self.viewed: Store | None = None
-        self._views: dict[tuple[str, str], Store] = {}
-
-    def view(self, arm: str, name: str) -> "Store":
-        """The store of a study whose only arm is one of this arm's `views`, under the arm's own name."""
-        if (arm, name) not in self._views:
-            view = Store(self.study.model_copy(update={"arms": {arm: self.study.arms[arm].views[name]}}), self)
-            view.released, view.viewed, self._views[arm, name] = self.released, self, view
-        return self._views[arm, name]
-
-    def views(self, arm: str) -> list["Store"]:
-        """The stores of all an arm's `views`."""
-        return [self.view(arm, name) for name in self.study.arms[arm].views]
-
-    def readers(self) -> list[tuple["Store", str]]:
-        """Each arm, and each of their views, as a store and a name: all that have data to prepare."""
-        return [(store, arm) for arm in self.study.arms for store in (self, *self.views(arm))]
+        #: What a migration will move, by the path that it will have. A reader that may write nothing finds it here.
+        self.unmigrated: dict[Path, Artifact] = {}
+        self._model_ids: dict[str, str] = {}
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -83,73 +67,62 @@ class Store:
         finally:
             lock.release()
 
+    @property
+    def specs(self) -> Specs:
+        """What makes the specs of this study's stages."""
+        return Specs(self.study, self.model_id)
+
     def pin(self, model: str) -> Path:
         """The record of which revision or content a model's name stands for in this study."""
         return pin_path(self.study.results, self.study.model_listings[model])
 
-    def pins(self) -> dict[Path, dict[str, Any]]:
-        """Every pin that can be read, of this study's models and of earlier ones."""
-        found = {}
-        for path in sorted(self.root.glob("models/*.json")):
+    def model_id(self, model: str) -> str | None:
+        """What stands for a model in specs, once it is pinned."""
+        if model not in self._model_ids:
             with suppress(Damaged):
-                found[path] = read_record(path)
-        return found
+                self._model_ids[model] = read_record(self.pin(model))["id"]
+        return self._model_ids.get(model)
 
     def download(self, source: HubData) -> Path:
         """The record of a Hub data set's copy, which lies beside it in a folder of the same name."""
-        return self.root / "hub" / f"{digest(source.model_dump(exclude_defaults=True))}.json"
+        return self.root / "hub" / f"{digest(source.model_dump(exclude_none=True))}.json"
 
-    def downloads(self, arm: str) -> dict[Path, HubData]:
-        """The Hub data sets that an arm reads."""
-        task = self.study.arms[arm].task
-        return {
-            self.download(source): source for source in (*task.data, *task.test_data) if not isinstance(source, str)
-        }
+    def downloads(self, task: TaskConfig) -> dict[Path, HubData]:
+        """The Hub data sets that a task reads."""
+        return {self.download(each): each for each in (*task.data, *task.test_data) if isinstance(each, HubData)}
 
-    def splits(self, arm: str) -> Path:
-        """The record of an arm's prepared data. The Arrow files lie beside it."""
-        return self.root / "data" / prepare_key(self.study, self.study.arms[arm]) / "splits.json"
+    def data(self, setup: Setup) -> Prepared:
+        """A task's prepared splits."""
+        spec = self.specs.data(setup)
+        return Prepared(spec, self._place(self.root / "data" / spec.key / "splits.json"))
 
-    def earlier_splits(self, arm: str) -> list[Path]:
-        """The records of the same data as it was prepared before the model's folder was moved or touched.
+    def run(self, spec: Spec) -> Run:
+        """The run of a spec. Under a constant schedule its family leaves out the length."""
+        length = {"train.steps": None} if spec.settings["train.schedule"] == "constant" else {}
+        family = spec.changed({"train.save_every": None, "train.keep": None} | length).key
+        path = self.common / "runs" / family / spec.key / "run.json"
+        return Run(self.unmigrated[path].spec if path in self.unmigrated else spec, self._place(path))
 
-        Until the folder is pinned again, they may be those of any local model.
-        """
-        config, pins = self.study.arms[arm], self.pins()
-        own, notes = pins.get(self.pin(config.model)), self.released.notes
-        listings = [*(notes.model_listings if notes else ()), *(pin.get("listing") for pin in pins.values())]
-        found = []
-        for listing in filter(None, dict.fromkeys(listings)):
-            pin = pins.get(pin_path(self.study.results, listing))
-            if pin and (pin["id"] == own["id"] if own else not pin["revision"]):
-                found.append(self.root / "data" / prepare_key(self.study, config, listing) / "splits.json")
-        return [record for record in found if record != self.splits(arm) and record.parent.exists()]
+    def evaluation(self, spec: Spec) -> Artifact:
+        """The samples or the scores of a spec."""
+        return Artifact(spec, self._place(self.common / f"{spec.stage}s" / spec.key / f"{spec.stage}s.json"))
 
-    def rereading(self, prepared: dict[str, Any]) -> Path:
-        """The record of whether today's reader still gives the rows of some prepared data."""
-        return self.root / "reread" / f"{prepared['rows']}.{READER_VERSION}.json"
+    def _place(self, path: Path) -> Path:
+        return self.unmigrated[path].path if path in self.unmigrated else path
 
-    def was_misread(self, prepared: dict[str, Any]) -> bool | None:
-        """What `rereading` holds, or None if the data has yet to be read again."""
-        with suppress(Damaged):
-            return bool(read_record(self.rereading(prepared))["misread"])
-        return None
-
-    def reader_of(self, key: str) -> tuple["Store", str]:
-        """One of `readers` whose prepared data has this key."""
-        return next((store, arm) for store, arm in self.readers() if store.splits(arm).parent.name == key)
-
-    def arm_with_splits(self, key: str) -> str:
-        """An arm whose prepared data, or that of one of its views, has this key."""
-        return self.reader_of(key)[1]
+    def stored_runs(self, beside: Run | None = None) -> list[Run]:
+        """Every run in the store, whichever study it is of, or those of one run's family."""
+        family = next((new for new, old in self.unmigrated.items() if beside and old.path == beside.path), None)
+        pattern = f"runs/{family.parts[-3] if family else beside.family.name if beside else '*'}/*"
+        folders = (path.parent for path in sorted(self.common.glob(f"{pattern}/{SPEC}")))
+        found = [Run.at(folder, spec) for folder in folders if (spec := Spec.read(folder))]
+        return found + [
+            old for new, old in self.unmigrated.items() if isinstance(old, Run) and new.parent.match(pattern)
+        ]
 
     def published(self, arm: str, seed: int) -> Path:
         """The folder in which users find a run."""
         return self.study.results / arm / f"seed-{seed}"
-
-    def done(self, stage: str, arm: str, seed: int) -> Path:
-        """The small file that tells Snakemake that a sample or score job has ended."""
-        return self.root / "done" / f"{arm}.seed-{seed}.{stage}"
 
     def failure(self, *job: object) -> Path:
         """The message of a job that has failed for good, named by its stage and wildcards."""
@@ -160,213 +133,231 @@ class Store:
         with suppress(OSError, UserError), staged(failure) as draft:
             draft.write_text(message, encoding="utf-8")
 
-    def is_ready(self, arm: str) -> bool:
-        """Whether an arm's models are pinned and its data prepared, so that its keys are known."""
-        needed = (self.splits(arm), *map(self.pin, self.study.own_models(arm)))
-        return all(path.exists() for path in needed) and all(map(self.is_ready, self.study.parents(arm)))
-
-    def start(self, name: str, seed: int) -> Path:
-        """The folder of the saved policy that an `init_from` or `teacher` names."""
-        return self.published(name, seed) / "final" if name in self.study.arms else Path(name)
-
     def arm(self, name: str) -> "ArmStore":
-        """One arm's results, once it `is_ready`."""
+        """One arm's results."""
         return ArmStore(self, name)
-
-    def watching(self, arm: str, noticed: Callable[[str], None] = lambda _: None) -> AbstractContextManager[None]:
-        """A block in which a warning is given, and `noticed` called, for each undeclared file that user code reads."""
-        config = self.study.arms[arm]
-        if not config.user_code:
-            return watching_files({}, ())
-        return watching_files(self.study.declared_files(config), self.study.code, noticed)
-
-    def stored_runs(self) -> list[Run]:
-        """Every run in the store, whichever study or settings it has."""
-        return [Run(path.parent, int(path.name)) for path in sorted(self.common.glob("runs/*/[0-9]*"))]
-
-    @cached_property
-    def savings(self) -> set[Saving]:
-        """Each `train.save_every` and `train.keep` that a stored run may have."""
-        found = {(arm.train.save_every, arm.train.keep) for arm in self.study.arms.values()}
-        found |= {(origin["save_every"], origin["keep"]) for origin in self._origins if "save_every" in origin}
-        return found | set(self.released.notes.savings if self.released.notes else ())
-
-    @cached_property
-    def _origins(self) -> list[dict[str, Any]]:
-        return [origin for run in self.stored_runs() if (origin := run.origin())]
-
-    def _has_released_runs(self) -> bool:
-        return any(origin["verifier"] == 1 for origin in self._origins)
-
-
-def split_ids(prepared: dict[str, Any]) -> dict[str, str]:
-    """What stands in keys for each split of some prepared data. Commit 9ec5183 had one hash for all three."""
-    return dict(prepared.get("ids") or dict.fromkeys(prepared["counts"], prepared["rows"]))
 
 
 @dataclass(frozen=True)
 class ArmStore:
-    """One arm's part of the store, found by the content of its models and rows."""
+    """Finds one arm's artifacts by their specs. It keeps what it has read, so make a new one after a job has run."""
 
     store: Store
     name: str
+    #: The kind of engine that a job has taken for `auto`.
+    engine_kind: str | None = None
 
     @cached_property
-    def prepared(self) -> dict[str, Any]:
-        """The record of the arm's data."""
-        return read_record(self.store.splits(self.name))
+    def setup(self) -> Setup:
+        """That of the arm's own task."""
+        return Setup.of(self.store.study.arms[self.name])
+
+    @cached_property
+    def data(self) -> Prepared:
+        """The arm's splits."""
+        return self.store.data(self.setup)
+
+    @cached_property
+    def is_ready(self) -> bool:
+        """Whether the models that it trains with are pinned and its data is prepared, so that its runs can be found."""
+        with suppress(Damaged):
+            return all(map(self.store.model_id, self.store.study.training_models(self.name))) and bool(
+                self.data.digests
+            )
+        return False
 
     @cached_property
     def config(self) -> Arm:
-        """The arm's settings, with its length in steps."""
-        return self.store.study.arms[self.name].for_prompts(self.prepared["counts"].get("train", 0))
-
-    @cached_property
-    def keys(self) -> Keys:
-        """The arm's stage keys."""
-        store = self.store
-        model_id = cache(lambda name: read_record(store.pin(name))["id"])
-        ids, parent = split_ids(self.prepared), cache(store.arm)
-
-        def run_of(name: str, seed: int) -> str:
-            return parent(name).keys.run(seed, parent(name).run(seed).family.name)
-
-        adopted = store.released.adopted
-        return Keys(
-            store.study, self.config, ids.get("train", ""), model_id, lambda n: parent(n).keys, ids, adopted, run_of
+        """The arm's settings, with its length in steps once it `is_ready`."""
+        arm = self.store.study.arms[self.name]
+        return (
+            arm.changed({"train": arm.train.for_prompts(self.data.record["counts"]["train"])}) if self.is_ready else arm
         )
 
-    def own_run(self, seed: int) -> Run:
-        """The run under the arm's own key, which is where any training goes."""
-        return Run(self.store.common / "runs" / self.keys.checkpoints(seed), self.config.train.steps)
+    @cached_property
+    def _specs(self) -> dict[str, Spec]:
+        """By each kind of engine that the arm's runs may have."""
+        arm, rows = self.config, self.data.digests["train"] if self.is_ready else None
+        own = arm.engine.of_kind(self.engine_kind) if self.engine_kind else arm.engine
+        engines = (own.resolved(vllm_suits=False), own.resolved(vllm_suits=not auto_obstacle(arm)))
+        return {
+            each.kind: self.store.specs.run(self.name, arm, each, rows)
+            for each in {e.kind: e for e in engines}.values()
+        }
+
+    def specs(self, seed: int) -> list[Spec]:
+        """A run's spec. With `engine: auto` there is one for each engine that the hardware may give."""
+        named = {key: name for key in ("init_from", "teacher") if (name := getattr(self.config, key))}
+        starts = {key: self._start_id(name, seed) for key, name in named.items()}
+        return [replace(each.changed({"seed": seed}), content=each.content | starts) for each in self._specs.values()]
+
+    def _start_id(self, name: str, seed: int) -> str | None:
+        """Another arm's result is known by its weights, and so only once that run has ended."""
+        if name not in self.store.study.arms:
+            return self.store.study.starts[name].id
+        with suppress(Damaged):
+            run = self.store.arm(name).run(seed)
+            return run.weights_digest(read_record(run.outcome)["final_step"])
+        return None
+
+    def start(self, name: str, seed: int) -> Path:
+        """The folder of the saved policy that an `init_from` or `teacher` names."""
+        return self.store.published(name, seed) / "final" if name in self.store.study.arms else Path(name)
 
     def run(self, seed: int) -> Run:
-        """The run with this seed: the arm's own once that has begun, and else an ended one that can stand for it."""
-        return self._serving(seed)[1]
+        """The run with this seed. `engine: auto` keeps to a stored run whose engine it would have taken there."""
+        runs = [self._with_own_saving(spec, seed) for spec in self.specs(seed)]
+        fitting = runs if len(runs) == 1 else [run for run in runs if run.notes.get("auto_engine", True)] or runs
+        return fitting[0] if len(fitting) == 1 else max(fitting, key=lambda run: (run.has_begun, run.folder.exists()))
 
-    def equivalents(self, seed: int) -> Iterator[tuple[Keys, Run]]:
-        """The runs of any length under other keys that have the same weights at every step."""
-        return equivalent_runs(self.store.common / "runs", self.keys, seed, self.store.savings)
+    def _with_own_saving(self, spec: Spec, seed: int) -> Run:
+        """`save_every` and `keep` enter the spec only if the stored run lacks a checkpoint that this arm needs."""
+        train, plain = self.config.train, self.store.run(spec)
+        if plain.notes["saving"] == spec.notes["saving"]:
+            return plain
+        own = self.store.run(spec.changed({"train.save_every": train.save_every, "train.keep": train.keep}))
+        with suppress(Damaged):
+            outcome = read_record(plain.outcome)
+            if not own.folder.exists() and outcome["final_step"] == self._final_step(outcome):
+                return own if self._gaps(plain, seed, outcome["final_step"], Check.SIZES) else plain
+        return own
 
-    def continued_runs(self, seed: int) -> list[Run]:
+    def _final_step(self, outcome: dict[str, Any]) -> int:
+        """The result's step under this arm's saving. A stopped run's is that of its last sound checkpoint."""
+        if not outcome["reason"]:
+            return int(outcome["final_step"])
+        train, sound = self.config.train, max(0, outcome.get("sound_step", outcome["steps"]))
+        saved = range(0, max(1, outcome["steps"]), train.save_every)
+        return max(step for step in saved if step <= sound and (step % train.kept_every == 0 or step in saved[-2:]))
+
+    def engine(self, run: Run) -> EngineConfig:
+        """The engine that a run trains with."""
+        return self.config.engine.of_kind(run.spec.settings["engine.kind"])
+
+    def lenders(self, seed: int) -> list[Run]:
         """The stored runs that this one can go on from, itself included. There are none once it has ended."""
-        if self.run(seed).outcome.exists():
-            return []
-        return [*self.own_run(seed).siblings(), *(run for _, run in self.equivalents(seed))]
-
-    def _serving(self, seed: int) -> tuple[Keys, Run]:
-        own = self.own_run(seed)
-        for keys, run in () if own.folder.exists() else self.equivalents(seed):
-            if run.steps == own.steps and run.outcome.exists():
-                with suppress(Damaged):
-                    outcome = read_record(run.outcome)
-                    alike = ends_alike(outcome, keys.arm.train, self.config.train)
-                    if alike and not self._gaps(keys, run, seed, outcome["final_step"], Check.SIZES):
-                        return keys, run
-        return self.keys, own
+        run = self.run(seed)
+        return [] if run.outcome.exists() else [each for each in self.store.stored_runs(run) if each.can_lend_to(run)]
 
     def resume(self, seed: int) -> int:
-        """Take the arm's own run back to the last step that it can go on from, and return that step."""
-        own = self.own_run(seed)
+        """Take a run back to the last step that it can go on from, and return that step."""
+        own = self.run(seed)
 
         def first_gap(run: Run) -> int | None:  # step 0 needs no training, so it is no gap
-            return min(self._gaps(self.keys, run, seed, own.steps, Check.CHANGED).keys() - {0}, default=None)
+            return min(self._gaps(run, seed, own.steps, Check.CHANGED).keys() - {0}, default=None)
 
-        return own.resume([run for _, run in self.equivalents(seed)], first_gap)
+        return own.resume(self.lenders(seed), first_gap)
 
     def damage(self, seed: int, check: Check) -> list[Path]:
         """What is lost of an ended run. A checkpoint that is no longer needed for any samples does not count."""
-        keys, run = self._serving(seed)
+        run = self.run(seed)
         if found := run.damage(check):
             return found
-        gaps = self._gaps(keys, run, seed, read_record(run.outcome)["final_step"], min(check, Check.CHANGED))
+        gaps = self._gaps(run, seed, read_record(run.outcome)["final_step"], min(check, Check.CHANGED))
         return [path for paths in gaps.values() for path in paths]
 
-    def _gaps(self, keys: Keys, run: Run, seed: int, last: int, check: Check) -> dict[int, list[Path]]:
+    def _gaps(self, run: Run, seed: int, last: int, check: Check) -> dict[int, list[Path]]:
         """The damaged weights of each step up to `last` that has yet to be sampled."""
-        unsampled = set()
-        for split, step in self._evaluations(last):
-            with suppress(Damaged):
-                if not Stored(self._samples_of(keys, run, seed, split, step)).damage(check):
-                    continue
-            unsampled.add(step)
-        return {step: found for step in sorted(unsampled) if (found := run.stored_weights(step).damage(check))}
-
-    def samples(self, seed: int) -> SampleFiles:
-        """Where a run's samples go. One that has not ended gives the checkpoints so far, on validation alone."""
-        keys, run = self._serving(seed)
-        if run.outcome.exists():
-            wanted = self._evaluations(read_record(run.outcome)["final_step"])
-        else:
-            planned = evaluations(self.config, run.steps)
-            wanted = [(split, step) for split, step in planned if split == "validation" and run.weights(step).exists()]
-        return {(split, step): self._samples_of(keys, run, seed, split, step) for split, step in wanted}
-
-    def reusable_samples(self, seed: int, run: Run) -> SampleFiles:
-        """Where the samples go that the arm would reuse if it went on from the checkpoints of `run`."""
-        found = {}
-        for split, step in self._evaluations(self.config.train.steps):
-            with suppress(Damaged):
-                found[split, step] = self._samples_of(self.keys, run, seed, split, step)
-        return found
+        found = self.samples_of(run, seed, last)
+        wanted = self._evaluations(last)
+        unsampled = {each[1] for each in wanted if each not in found or found[each].damage(check)}
+        return {step: lost for step in sorted(unsampled) if (lost := run.stored_weights(step).damage(check))}
 
     def older_parts(self, run: Run) -> list[str]:
         """Which of `verifier` and `reader` have been corrected since a run was trained, or its data prepared."""
-        config = self.config
-        checked, older_reader = uses_verifier(config), self.prepared.get("reader", 1) < READER_VERSION
-        rewarded = checked and config.train.steps and not config.train.is_supervised
+        train, checked = self.config.train, self.setup.uses_verifier
+        rewarded = checked and train.steps and not train.is_supervised
+        older_reader = self.data.record.get("reader", 1) < READER_VERSION
         older = {
             "verifier": rewarded and run.origin().get("verifier", VERIFIER_VERSION) < VERIFIER_VERSION,
-            "reader": older_reader and (checked or self.store.was_misread(self.prepared)),
+            "reader": older_reader and (checked or self.was_misread),
         }
         return [name for name, is_older in older.items() if is_older]
+
+    @property
+    def rereading(self) -> Path:
+        """The record of whether today's reader still gives the rows of the arm's prepared data."""
+        return self.store.root / "reread" / f"{self.data.record['rows']}.{READER_VERSION}.json"
+
+    @property
+    def was_misread(self) -> bool | None:
+        """What `rereading` holds, or None if the data has yet to be read again."""
+        with suppress(Damaged):
+            return bool(read_record(self.rereading)["misread"])
+        return None
+
+    @cached_property
+    def _sources(self) -> dict[str, tuple[Setup, Prepared, str]]:
+        """For each split and prepared suite: its setup, its data, and its split there. Training waits for no suite."""
+        own = {split: (self.setup, self.data, split) for split in ("validation", "test")}
+        suites = ((split, suite, self.store.data(suite)) for split, suite in self.setup.suites.items())
+        return own | {split: (suite, data, "test") for split, suite, data in suites if data.path.exists()}
+
+    def source(self, split: str) -> tuple[Setup, Prepared, str]:
+        """The setup and the data that a split or a suite is evaluated with, and its split in that data."""
+        return self._sources[split]
+
+    @property
+    def can_evaluate(self) -> bool:
+        """Whether every model and data set of evaluation is there, so that its samples and scores can be found."""
+        models, setups = self.store.study.models(self.name), self.setup.with_data
+        return all(map(self.store.model_id, models)) and all(self.store.data(each).path.exists() for each in setups)
+
+    def _evaluations(self, last: int) -> list[tuple[str, int]]:
+        own = evaluations(self.config, last)
+        suites = [name for name in self._sources if name not in ("validation", "test")]
+        return [*own, *((suite, step) for suite in suites for split, step in own if split == "test")]
 
     def is_untrained(self, step: int) -> bool:
         """Whether the policy at `step` is the base model, which is sampled once for every arm and seed."""
         return not step and not self.config.init_from
 
-    def evaluated(self, seed: int) -> SampleFiles:
+    def eval_engine(self, run: Run) -> EngineConfig:
+        """`eval.engine`, or the engine that the run trained with."""
+        return self.config.eval.engine or self.engine(run)
+
+    def samples_at(self, run: Run, seed: int, split: str, step: int) -> Artifact:
+        """The samples of one checkpoint. They are known by its weights, and so serve every run that has those."""
+        policy = {} if self.is_untrained(step) else {"weights": run.weights_digest(step), "seed": seed, "step": step}
+        setup, data, own_split = self.source(split)
+        given = (self.config, setup, self.eval_engine(run), own_split, data.digests[own_split], policy)
+        return self.store.evaluation(self.store.specs.samples(*given))
+
+    def samples_of(self, run: Run, seed: int, last: int) -> Samples:
+        """The samples of a result at step `last`, as far as `run` has the checkpoints for them."""
+        found = {}
+        for split, step in self._evaluations(last):
+            with suppress(Damaged):
+                found[split, step] = self.samples_at(run, seed, split, step)
+        return found
+
+    def samples(self, seed: int) -> Samples:
+        """A run's samples. One that has not ended gives the checkpoints so far, on validation alone."""
+        run = self.run(seed)
+        if run.outcome.exists():
+            wanted = self._evaluations(read_record(run.outcome)["final_step"])
+        else:
+            planned = evaluations(self.config, self.config.train.steps)
+            wanted = [(split, step) for split, step in planned if split == "validation" and run.weights(step).exists()]
+        return {(split, step): self.samples_at(run, seed, split, step) for split, step in wanted}
+
+    def scores(self, samples: Artifact, split: str) -> dict[str, Artifact]:
+        """A split's scores: by the prefix of each of its `scorers`, by each of `eval.metrics`, and `kl`."""
+        (setup, _, own_split), specs, key = self.source(split), self.store.specs, samples.spec.key
+        found = {prefix: specs.scores(key, scorer) for prefix, scorer in setup.scorers.items()}
+        found |= {target: specs.metric(key, setup, target) for target in setup.eval.metrics}
+        found |= {"kl": specs.kl(key)} if setup.eval.kl and own_split == "test" else {}
+        return {name: self.store.evaluation(spec) for name, spec in found.items()}
+
+    def with_scores(self, samples: Samples) -> list[Artifact]:
+        """These samples, and all their scores."""
+        return [each for (split, _), own in samples.items() for each in (own, *self.scores(own, split).values())]
+
+    def evaluated(self, seed: int) -> Samples:
         """Those of `samples` that have all their scores."""
         found = self.samples(seed).items()
-        return {what: path for what, path in found if all(map(Path.exists, self.scores(path, what[0]).values()))}
+        return {what: own for what, own in found if all(each.path.exists() for each in self.with_scores({what: own}))}
 
     def is_evaluated(self, seed: int) -> bool:
         """Whether a run has ended and has all its scores."""
-        has_suites = len(self._suites) == len(self.config.eval.suites)
-        return has_suites and self.run(seed).outcome.exists() and self.evaluated(seed) == self.samples(seed)
-
-    def source(self, split: str) -> tuple["ArmStore", str]:
-        """The arm whose data and settings a split is evaluated with, and the split's name there."""
-        return (self._suites[split], "test") if split.startswith(SUITE) else (self, split)
-
-    @cached_property
-    def _suites(self) -> dict[str, "ArmStore"]:
-        """Those that are prepared. The others have no keys yet, and training does not wait for them."""
-        views = {split: self.store.view(self.name, split) for split in self.config.suites}
-        return {split: view.arm(self.name) for split, view in views.items() if view.is_ready(self.name)}
-
-    def _evaluations(self, last: int) -> list[tuple[str, int]]:
-        of_suites = [each for each in suite_evaluations(self.config, last) if each[0] in self._suites]
-        return [*evaluations(self.config, last), *of_suites]
-
-    def untrained_samples(self, split: str) -> Path:
-        """Where the base model's samples go."""
-        return self.store.common / "samples" / f"{self.keys.samples(None, split)}.json"
-
-    def _samples_of(self, keys: Keys, run: Run, seed: int, split: str, step: int) -> Path:
-        checkpoint = None if self.is_untrained(step) else (run.weights_digest(step), seed, step)
-        source, own_split = self.source(split)
-        key = (keys if source is self else source.keys).samples(checkpoint, own_split)
-        return self.store.common / "samples" / f"{key}.json"
-
-    def scores(self, samples: Path, split: str = "validation") -> dict[str, Path]:
-        """Where a split's scores go: by the prefix of each of `eval_scorers`, each of `eval.metrics`, and `kl`."""
-        arm, own_split = self.source(split)
-        keys = {prefix: arm.keys.scores(samples.stem, view) for prefix, view in eval_scorers(arm.config).items()}
-        keys |= arm.keys.added_scores(samples.stem, own_split)
-        return {name: self.store.common / "scores" / f"{key}.json" for name, key in keys.items()}
-
-    def evaluation_files(self, seed: int) -> list[Path]:
-        """Where all of a run's samples and scores go."""
-        found = self.samples(seed).items()
-        return [path for (split, _), samples in found for path in (samples, *self.scores(samples, split).values())]
+        return self.run(seed).outcome.exists() and self.can_evaluate and self.evaluated(seed) == self.samples(seed)

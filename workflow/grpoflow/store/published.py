@@ -5,10 +5,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from grpoflow.store.formats import Damaged, read_record
-from grpoflow.store.layout import Store
+from grpoflow.store.layout import ArmStore, Store
+from grpoflow.store.seals import Stored
 
 #: The file that stands beside a `final` folder which is not the result of the study as it now is.
 OUTDATED = "OUTDATED.txt"
+
+
+def is_published(arm: ArmStore, seed: int) -> bool:
+    """Whether the result in a run's published folder has the key that the run has now."""
+    with suppress(Damaged):
+        return bool(read_record(arm.store.published(arm.name, seed) / "run.json")["key"] == arm.run(seed).spec.key)
+    return False
 
 
 def left_over(store: Store) -> list[Path]:
@@ -18,7 +26,7 @@ def left_over(store: Store) -> list[Path]:
         seeds = [path for path in sorted(folder.glob("seed-*/")) if re.fullmatch(r"seed-\d+", path.name)]
         if folder.name in study.arms:
             found += [path for path in seeds if int(path.name.removeprefix("seed-")) not in study.seeds_of(folder.name)]
-        elif (store.root / "stamps" / f"final.{folder.name}").exists() or any(map(_is_run_of_its_arm, seeds)):
+        elif Stored(folder / "final").seal.exists() or any(map(_is_run_of_its_arm, seeds)):
             found.append(folder)
     return found
 

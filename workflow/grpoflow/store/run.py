@@ -10,40 +10,89 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from grpoflow.config.hashing import digest, file_digest, file_digests, folder_digest
+from grpoflow.store.artifact import Artifact
 from grpoflow.store.formats import Damaged, read_record, write_record
 from grpoflow.store.seals import Check, Stored
+from grpoflow.store.spec import SPEC, Spec
 from grpoflow.system.files import remove, share, staged
-from grpoflow.system.locks import is_leased
+from grpoflow.system.hashing import digest, file_digest, file_digests, folder_digest
 
 log = logging.getLogger(__name__)
 
 
-class Run:
-    """A run of a given length. Its siblings have the same checkpoints' key and other lengths."""
+class Run(Artifact):
+    """The runs of one `family` differ only in length or in how they save, so one can go on from another's steps."""
 
-    def __init__(self, family: Path, steps: int) -> None:
-        self.family = family
-        self.steps = steps
-        self.folder = family / str(steps)
-        self.outcome = self.folder / "run.json"
-        self.beginning = self.folder / "beginning.json"
-        self.tokenizer = self.folder / "tokenizer"
-        self.stored_outcome = Stored(self.outcome, copied=True)
-        self.stored_beginning = Stored(self.beginning, copied=True)
-        self.stored_tokenizer = Stored(self.tokenizer, is_sound=(self.tokenizer / "tokenizer_config.json").exists)
-        #: Touched when a job takes the run up.
-        self.attempt_mark = family / f".{steps}.attempt"
-        self._stored_steps = Stored(self.folder / "steps")
-        self._opened = self.folder / "opened.json"
+    @classmethod
+    def at(cls, folder: Path, spec: Spec) -> "Run":
+        """The run in this folder."""
+        return cls(spec, folder / "run.json")
 
-    def siblings(self) -> list["Run"]:
-        """The stored runs of this family, of every length."""
-        return [Run(self.family, int(path.name)) for path in sorted(self.family.glob("[0-9]*"))]
+    @property
+    def family(self) -> Path:
+        """The folder above, whose lease a job must hold to train the run."""
+        return self.folder.parent
+
+    @property
+    def steps(self) -> int:
+        """The run's length."""
+        return int(self.spec.settings["train.steps"])
+
+    @property
+    def outcome(self) -> Path:
+        """The record of how the run ended."""
+        return self.path
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.path, copied=True)
+
+    @property
+    def beginning(self) -> Stored:
+        """The record of the hardware and the verifier that the run began with."""
+        return Stored(self.folder / "beginning.json", copied=True)
+
+    @property
+    def tokenizer(self) -> Stored:
+        """The tokenizer that is published with the result."""
+        return Stored(self.folder / "tokenizer", is_sound=(self.folder / "tokenizer/tokenizer_config.json").exists)
+
+    @property
+    def attempt_mark(self) -> Path:
+        """Touched when a job takes the run up."""
+        return self.family / f".{self.folder.name}.attempt"
+
+    @property
+    def _stored_steps(self) -> Stored:
+        return Stored(self.folder / "steps")
+
+    @property
+    def _opened(self) -> Path:
+        return self.folder / "opened.json"
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """The notes of the stored spec, which describe the run as it began."""
+        return (Spec.read(self.folder) or self.spec).notes
+
+    def note(self, **notes: Any) -> None:
+        """Write the spec, if it is not there, and add to its notes."""
+        stored = Spec.read(self.folder)
+        if not stored or any(stored.notes.get(name) != value for name, value in notes.items()):
+            (stored or self.spec).noting(**notes).write(self.folder)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether there is any work that a job would go on from."""
+        return self.outcome.exists() or any(self.saved_steps())
+
+    def can_lend_to(self, other: "Run") -> bool:
+        """Whether a run of the same family would take these very steps. Not so if the user's code read the length."""
+        return self.steps == other.steps or not self.notes.get("reads_length")
 
     def origin(self) -> dict[str, Any]:
-        """The run's engine, hardware, verifier and saving. It is empty if no record of them can be read."""
-        for path in (self.outcome, self.beginning):
+        """The run's engine, hardware and verifier. It is empty if no record of them can be read."""
+        for path in (self.outcome, self.beginning.path):
             with suppress(Damaged):
                 return {"verifier": 1, **read_record(path)}
         return {}
@@ -62,7 +111,7 @@ class Run:
             self.weights(step), sealed_as=self.checkpoint(step), is_sound=lambda: self._matches(step, "weights")
         )
 
-    def state(self, step: int) -> Path:
+    def trainer_state(self, step: int) -> Path:
         """The optimiser's and the trainer's files after `step` steps."""
         return self.checkpoint(step) / "state"
 
@@ -90,7 +139,7 @@ class Run:
             if old % kept_every:
                 self._discard(old)
             else:
-                remove(self.state(old))
+                remove(self.trainer_state(old))
 
     def step_file(self, step: int) -> Path:
         """The record of one optimiser step and its rollouts."""
@@ -133,14 +182,14 @@ class Run:
     def finish(self, outcome: dict[str, Any]) -> None:
         """Seal the step records, and write the outcome, which is what marks the run as ended."""
         self._stored_steps.record()
-        self.stored_outcome.write_record(outcome, indent=2)
+        self.stored.write_record(outcome, indent=2)
 
     def damage(self, check: Check) -> list[Path]:
         """What is lost of an ended run's records, tokenizer and final weights."""
-        if found := self.stored_outcome.damage(check):
+        if found := self.stored.damage(check):
             return found
         outcome = read_record(self.outcome)
-        parts = [self.stored_beginning, self.stored_tokenizer, self.stored_weights(outcome["final_step"])]
+        parts = [self.beginning, self.tokenizer, self.stored_weights(outcome["final_step"])]
         if self.steps_done() < outcome["steps"]:
             found = [path for path in map(self.step_file, range(1, outcome["steps"] + 1)) if not path.exists()]
         elif outcome["steps"]:
@@ -149,9 +198,9 @@ class Run:
 
     def restore(self, *published: Path) -> None:
         """Mend what can be copied back: the records from their seals, and the result from `published` folders."""
-        self.stored_beginning.restore()
-        if self.stored_outcome.restore():
-            self.stored_tokenizer.restore(*published)
+        self.beginning.restore()
+        if self.stored.restore():
+            self.tokenizer.restore(*published)
             self.stored_weights(read_record(self.outcome)["final_step"]).restore(*published)
 
     def reopen(self) -> None:
@@ -162,29 +211,30 @@ class Run:
                 # A run that was stopped has later checkpoints, and resuming from those would not bring this one back.
                 for step in (step for step in self.saved_steps() if step >= final):
                     self._discard(step)
-        remove(self.stored_outcome.seal)
+        remove(self.stored.seal)
         remove(self.outcome)
 
-    def resume(self, others: Iterable["Run"] = (), first_gap: Callable[["Run"], int | None] = lambda _: None) -> int:
+    def resume(self, lenders: Iterable["Run"], first_gap: Callable[["Run"], int | None]) -> int:
         """Go back to the newest sound checkpoint, another run's if that is further on, and return its step.
 
-        `others` have other keys but the same weights at every step. `first_gap` gives a run's first step whose
-        checkpoint is needed and lost, since training must pass that step again.
+        `lenders` have the same weights at every step. `first_gap` gives a run's first step whose checkpoint is needed
+        and lost, since training must pass that step again.
         """
         for draft in list(self.family.rglob(".*.draft")):
             remove(draft)
-        runs = [*self.siblings(), *(run for run in others if not is_leased(run.family))]
+        runs = [self, *(run for run in lenders if run.folder != self.folder)]
         starts = [(run._newest_usable(self.steps, first_gap(run)), run.folder == self.folder, run) for run in runs]
-        start, own, donor = max(starts, key=lambda found: found[:2], default=(0, True, self))
+        start, own, donor = max(starts, key=lambda found: found[:2])
         if start < self.steps and not self.stored_weights(self.steps).damage(Check.CHANGED):
             kept = self.set_aside(self.weights(self.steps))
             log.warning("the weights that step %d had before are kept in %s", self.steps, kept)
         if start and not own:
             log.info("taking the first %d steps from the run of %d", start, donor.steps)
-            opened = self.opened_files()
+            opened, spec = self.opened_files(), Spec.read(self.folder) or self.spec
             with staged(self.folder) as draft:
-                ignored = shutil.ignore_patterns(self.outcome.name, self.stored_outcome.seal.name, ".*.draft")
+                ignored = shutil.ignore_patterns(self.outcome.name, self.stored.seal.name, SPEC, ".*.draft")
                 shutil.copytree(donor.folder, draft, copy_function=share, ignore=ignored)
+                spec.noting(reads_length=donor.notes.get("reads_length", False)).write(draft)
             for name in opened:
                 self.note_opened(name)
         sealed = (int(path.stem[1:]) for path in self.folder.glob("checkpoints/.[0-9]*.seal"))
@@ -195,12 +245,12 @@ class Run:
             if int(path.stem) > start:
                 remove(path)
         remove(self._stored_steps.seal)
-        remove(self.stored_outcome.seal)
+        remove(self.stored.seal)
         return start
 
     def set_aside(self, result: Path) -> Path:
         """Keep a sound result that is about to be trained again, since a GPU need not reproduce it. Returns where."""
-        kept = self.family.parents[1] / "replaced" / f"{self.family.name}-{self.steps}-{result.name}"
+        kept = self.family.parents[1] / "replaced" / f"{self.spec.key}-{result.name}"
         with staged(kept) as draft:
             share(result, draft)
         return kept
@@ -213,7 +263,7 @@ class Run:
         last = min(goal, goal if gap is None else gap - 1, max(self.saved_steps(), default=0))
         last = self._sound_steps(last)
         for step in reversed(self.saved_steps()):
-            if 0 < step <= last and (step == goal or self.state(step).is_dir()):
+            if 0 < step <= last and (step == goal or self.trainer_state(step).is_dir()):
                 if not self.stored_weights(step).damage(Check.BYTES) and (step == goal or self._matches(step, "state")):
                     return step
                 log.warning("%s is damaged; going back to the one before", self.checkpoint(step))

@@ -13,10 +13,10 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from grpoflow.config.hashing import digest, file_digest, folder_files
 from grpoflow.errors import UserError
 from grpoflow.store.formats import Damaged, read_record, write_record
 from grpoflow.system.files import remove, staged
+from grpoflow.system.hashing import digest, file_digest, folder_files
 
 #: A model card is the user's to edit, so only its loss is damage.
 _EDITABLE = "README.md"
@@ -29,10 +29,12 @@ class Check(IntEnum):
 
     #: Reads no stored file and writes nothing, as a dry run must.
     SIZES = 1
-    #: Also hashes the files whose time has changed since they were last found sound.
-    CHANGED = 2
+    #: Also hashes the files whose time has changed since they were last found sound. It still writes nothing.
+    PLANNING = 2
+    #: The same, and notes in the seal what it has found.
+    CHANGED = 3
     #: Hashes every file, for a job that is about to use them.
-    BYTES = 3
+    BYTES = 4
 
 
 class Entry(NamedTuple):
@@ -111,7 +113,7 @@ class Stored:
             return self._unsealed_damage(check)
         now = {name: self._examined(name, entry, check) for name, entry in entries.items()}
         renewed = {name: now[name] or entry._replace(suspect=True) for name, entry in entries.items()}
-        if check > Check.SIZES and renewed != entries:
+        if check >= Check.CHANGED and renewed != entries:
             with suppress(OSError, UserError):
                 self._write_seal(renewed, self._read_seal().get("copy"))
         return [self.path / name for name, entry in now.items() if entry is None]
@@ -149,9 +151,7 @@ class Stored:
             return entry
         if stat.st_size != entry.size:
             return None
-        if check is Check.SIZES or (
-            check is Check.CHANGED and stat.st_mtime_ns == entry.mtime_ns and not entry.suspect
-        ):
+        if check is Check.SIZES or (check < Check.BYTES and stat.st_mtime_ns == entry.mtime_ns and not entry.suspect):
             return entry
         sound = file_digest(self.path / name) == entry.sha256
         return Entry(entry.size, stat.st_mtime_ns, entry.sha256) if sound else None
@@ -164,7 +164,7 @@ class Stored:
         found = [path for path in files if path.suffix == ".json" and not _parses(path)]
         if not found and self.is_sound and not self.is_sound():
             found = [self.path]
-        if not found:
+        if not found and check >= Check.CHANGED:
             with suppress(OSError, UserError):
                 self.record()
         return found

@@ -1,16 +1,17 @@
 """Which study a results folder belongs to, and what is kept of another study that used it before."""
 
+import json
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from grpoflow.config.hashing import digest
-from grpoflow.config.study import Study
 from grpoflow.errors import UserError
-from grpoflow.store.formats import Damaged
+from grpoflow.store.formats import Damaged, check_format
 from grpoflow.store.layout import Store
+from grpoflow.store.version1 import migrate, upgraded_study
+from grpoflow.study.resolved import Study
 from grpoflow.system.files import remove, share, staged
+from grpoflow.system.hashing import digest
 
 _FROZEN = "study.json"
 
@@ -25,6 +26,19 @@ def study_in(results: Path) -> Study:
     if not frozen_path(results).exists():
         raise UserError(f"{results} is not a results folder: it has no store/{_FROZEN}; name a study's YAML file")
     return _read(frozen_path(results), results)
+
+
+def open_store(study: Study, write: bool = False) -> Store:
+    """A study's store, with what an earlier release left in it. That is moved into place only if it may `write`."""
+    store = Store(study)
+
+    def earlier() -> Iterator[Study]:
+        for path in (frozen_path(study.results), *sorted(store.root.glob(f"studies/*/{_FROZEN}"))):
+            with suppress(Damaged, FileNotFoundError):
+                yield _read(path, study.results)
+
+    migrate(store, earlier(), write)
+    return store
 
 
 def predecessor(store: Store) -> Study | None:
@@ -64,8 +78,10 @@ def freeze(store: Store) -> None:
 
 def _read(path: Path, results: Path) -> Study:
     try:
-        return Study.model_validate_json(path.read_bytes()).model_copy(update={"results": results})
-    except ValidationError:
+        record = upgraded_study(json.loads(path.read_bytes()))
+        check_format(path, record["format"], 2)
+        return Study.model_validate_json(json.dumps(record)).model_copy(update={"results": results})
+    except (ValueError, KeyError, TypeError):
         raise Damaged(path, "name the study's YAML file instead, or run the workflow again") from None
 
 

@@ -11,13 +11,13 @@ from grpoflow.store.common import is_shared
 from grpoflow.store.layout import ArmStore, Store
 from grpoflow.store.published import OUTDATED, left_over
 from grpoflow.store.seals import Stored
-from grpoflow.store.studies import kept_folder, other_studies
+from grpoflow.store.studies import kept_folder, open_store, other_studies
 from grpoflow.system.locks import is_leased
 
 _KINDS = {
-    "runs/*/[0-9]*": "run",
-    "samples/[!.]*.json": "samples",
-    "scores/[!.]*.json": "scores",
+    "runs/*/[!.]*": "run",
+    "samples/[!.]*": "samples",
+    "scores/[!.]*": "scores",
     "data/[!.]*": "prepared data",
     "hub/[!.]*": "Hub data",
     "replaced/[!.]*": "replaced weights",
@@ -40,7 +40,7 @@ class Unused:
 
 def unused(store: Store) -> list[Unused]:
     """Everything that neither this study nor another with the same results has a use for."""
-    stores = [store, *map(Store, other_studies(store))]
+    stores = [store, *map(open_store, other_studies(store))]
     used = {path.resolve() for each in stores for path in _used(each, each is store)}
     above_used = {parent for path in used for parent in path.parents}
     found = [Unused(path, "published result", tuple(_published_parts(path))) for path in left_over(store)]
@@ -58,31 +58,28 @@ def _used(store: Store, is_current: bool) -> Iterator[Path]:
     yield from (store.published(*run) for run in study.runs)
     # A study may name a folder of the results as a model, a starting point, data or code.
     yield from map(Path, (*study.model_listings, *study.data_digests, *study.code, *study.files))
-    for name in study.arms:
-        if not store.is_ready(name):
-            if is_current and store.stored_runs():
-                cause = f"the data and models of {name} are not prepared, so which runs it uses is not known"
-                raise UserError(f"{study.source}: {cause}; run the workflow first")
-            yield from (record.parent for record in store.earlier_splits(name))
-        for reader in (store, *store.views(name)):
-            yield reader.splits(name).parent
-            yield from (path for record in reader.downloads(name) for path in (record, record.with_suffix("")))
-        for seed in study.seeds_of(name) if store.is_ready(name) else ():
-            yield from _used_by_run(store.arm(name), seed)
+    for arm in map(store.arm, study.arms):
+        if is_current and not arm.is_ready and any(store.common.glob("runs/*")):
+            cause = f"the data and models of {arm.name} are not prepared, so which runs it uses is not known"
+            raise UserError(f"{study.source}: {cause}; run the workflow first")
+        for setup in arm.setup.with_data:
+            yield store.data(setup).folder
+            yield from (path for record in store.downloads(setup.task) for path in (record, record.with_suffix("")))
+        for seed in study.seeds_of(arm.name) if arm.is_ready else ():
+            yield from _used_by_run(arm, seed)
 
 
 def _used_by_run(arm: ArmStore, seed: int) -> Iterator[Path]:
-    """A run that has not ended also uses the runs that it can go on from."""
-    runs = [arm.run(seed), *arm.continued_runs(seed)]
-    yield from (*(run.folder for run in runs), *arm.evaluation_files(seed))
-    for run in () if runs[0].outcome.exists() else runs:
-        for (split, _), samples in arm.reusable_samples(seed, run).items():
-            yield from (samples, *arm.scores(samples, split).values())
+    """A run that has not ended also uses the runs that it can go on from, and their samples."""
+    lenders = arm.lenders(seed)
+    yield from (run.folder for run in (arm.run(seed), *lenders))
+    for samples in (arm.samples(seed), *(arm.samples_of(run, seed, arm.config.train.steps) for run in lenders)):
+        yield from (each.path for each in arm.with_scores(samples))
 
 
 def _published_parts(folder: Path) -> Iterator[Path]:
     for each in (folder, *sorted(folder.glob("seed-*/"))):
-        for name in ("final", "run.json"):
+        for name in ("final", "run.json", "spec.json"):
             yield from (each / name, Stored(each / name).seal)
         yield from (each / OUTDATED, *each.glob(".seed-*.lock"))
 

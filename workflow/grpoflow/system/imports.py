@@ -18,7 +18,7 @@ from importlib.util import decode_source
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from grpoflow.system import turns
+from grpoflow.system.workspace import Workspace
 
 _LIBRARY_FOLDERS = tuple(
     f"{folder}/"
@@ -103,7 +103,7 @@ def scope_of(file: str, sources: Mapping[str, str]) -> Scope:
 
     Each of the runs that share a job has its own, so that a module's global state is that of one run.
     """
-    scopes: dict[str, Scope] = turns.own("scopes", dict)
+    scopes: dict[str, Scope] = Workspace.current.scopes
     folder, given = str(Path(absolute(file)).parent), {absolute(name): text for name, text in sources.items()}
     scope = scopes.get(folder)
     if not scope or any(scope.sources.get(path, text) != text for path, text in given.items()):

@@ -10,12 +10,10 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, LeaseCompromise, SoftFileLease, Timeout
-
-from grpoflow.system import turns
 
 log = logging.getLogger(__name__)
 
@@ -40,25 +38,23 @@ def acquire(file: Path, wait: bool) -> BaseFileLock:
 
 @contextmanager
 def lease(path: Path) -> Iterator[None]:
-    """Be the only process, and the only one of its runs, at work on `path`."""
+    """Be the only one at work on `path`."""
+    with ExitStack() as stack:
+        claim(path, stack, wait=True)
+        yield
+
+
+def claim(path: Path, stack: ExitStack, wait: bool) -> bool:
+    """Hold the lease on `path` until `stack` ends, if it is free. To `wait` while holding another could deadlock."""
     try:
         lock = acquire(_lock_file(path), wait=False)
     except Timeout:
-        lock = _await(path)
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def _await(path: Path) -> BaseFileLock:
-    """A run that shares its job must not block, since the holder may be another of the job's runs."""
-    log.log(logging.DEBUG if turns.can_wait() else logging.INFO, "waiting for the job that is working on %s", path)
-    while turns.can_wait():
-        turns.wait_until(lambda: not is_leased(path))
-        with suppress(Timeout):
-            return acquire(_lock_file(path), wait=False)
-    return acquire(_lock_file(path), wait=True)
+        if not wait:
+            return False
+        log.info("waiting for the job that is working on %s", path)
+        lock = acquire(_lock_file(path), wait=True)
+    stack.callback(lock.release)
+    return True
 
 
 def is_leased(path: Path) -> bool:

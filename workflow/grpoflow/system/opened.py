@@ -11,10 +11,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from grpoflow.config.hashing import file_digest
 from grpoflow.errors import UserError
-from grpoflow.system import turns
+from grpoflow.system.hashing import file_digest
 from grpoflow.system.imports import absolute, is_library, user_files
+from grpoflow.system.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -79,15 +79,15 @@ def record_openings() -> list[Opening]:
     return recording.events
 
 
-def replay_openings(events: Collection[Opening]) -> None:
+def replay_openings(events: Collection[Opening], workspace: Workspace) -> None:
     """Treat the files that such a process opened as if the code had run in this one."""
-    for watch in _watches()[-1:]:
+    for watch in workspace.watches[-1:]:
         for event in events:
             watch.opened(*event)
 
 
 def _watches() -> list[_Watch]:
-    return turns.own("watches", list)
+    return Workspace.current.watches
 
 
 @contextmanager

@@ -10,11 +10,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from grpoflow.config.hashing import digest
 from grpoflow.errors import UserError
-from grpoflow.system import turns
+from grpoflow.system.hashing import digest
 from grpoflow.system.imports import Scope, absolute, compile_source, scope_of
 from grpoflow.system.opened import refuse_changed_files
+from grpoflow.system.workspace import Workspace
 
 # The folders of the code through which a user's function is called.
 _CALLERS = (f"{Path(__file__).parents[1]}/", f"{Path(asyncio.__file__).parent}/")
@@ -75,7 +75,7 @@ def user_traceback(error: BaseException, with_message: bool = True) -> str:
 
 
 def _run_file(file: str, source: str, scope: Scope) -> ModuleType:
-    module = ModuleType(f"grpoflow_user_{digest(file, source, turns.current())}")
+    module = ModuleType(f"grpoflow_user_{digest(file, source, Workspace.current.name)}")
     module.__file__ = absolute(file)
     sys.modules[module.__name__] = module
     try:

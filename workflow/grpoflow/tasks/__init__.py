@@ -38,7 +38,7 @@ def task_class(config: TaskConfig) -> type[BaseTask]:
 
 
 def reader_of(config: TaskConfig, columns: bool = False, demonstration: bool = False) -> Reader:
-    """How a task reads its rows. The flags, which `config.plan.extra_columns` gives, keep more of each row."""
+    """How a task reads its rows. The flags, which a `Setup` has, keep more of each row."""
     task = task_class(config)
 
     def read(given: Row) -> Reading:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, TypeVar
 
-from grpoflow.config.settings import Arm
 from grpoflow.core.records import Completion, Example, Floats, Group, GroupScore
 from grpoflow.data.entries import Reading
 from grpoflow.data.rows import Row
 from grpoflow.judge import Judge
 from grpoflow.rewards.judge_scores import JudgeScores
 from grpoflow.rewards.user import UserReward, with_user_rewards
+from grpoflow.study.setups import Setup
 from grpoflow.tasks.episodes import with_episode_measures
 from grpoflow.verifiers import Checker
 
@@ -38,9 +38,9 @@ class Tools:
 class BaseTask(ABC):
     """A `Task` that gives its own channels, to which the user's rewards and the arm's other channels are added."""
 
-    def __init__(self, arm: Arm, tools: Tools) -> None:
-        self.arm, self.tools = arm, tools
-        self._judge_scores = JudgeScores(arm, tools.judge, tools.embed) if arm.added_channels else None
+    def __init__(self, setup: Setup, tools: Tools) -> None:
+        self.setup, self.tools = setup, tools
+        self._judge_scores = JudgeScores(setup, tools.judge, tools.embed) if setup.added_channels else None
 
     @staticmethod
     @abstractmethod
@@ -67,7 +67,7 @@ class BaseTask(ABC):
     def score(self, groups: Sequence[Group], step: int | None) -> list[GroupScore]:
         scores = list(map(with_episode_measures, groups, self.own_scores(groups, step)))
         if self.tools.rewards:
-            scores = with_user_rewards(self.arm, self.tools.rewards, groups, scores, step)
+            scores = with_user_rewards(self.setup, self.tools.rewards, groups, scores, step)
         if not self._judge_scores:
             return scores
         fit = [[self.is_fit(group.example, completion) for completion in group.completions] for group in groups]

@@ -69,7 +69,7 @@ class CheckedTask(BaseTask):
         for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
             metrics[f"pass@{k}"] = pass_at_k(count, int(correct_G.sum()), k)
         del metrics["pass@1"]  # that is the accuracy
-        if "format" in self.arm.weights:
+        if "format" in self.setup.reward_weights:
             channels["format"] = np.array([verdict.formatted for verdict in verdicts], dtype=np.float64)
             metrics["format"] = float(channels["format"].mean())
         if source := json.loads(group.example.reference).get("source"):

@@ -7,8 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from grpoflow.config.environments import ENVIRONMENT
-from grpoflow.config.hashing import derive_seed
-from grpoflow.config.plan import eval_metrics
 from grpoflow.config.rewards import ADDED_CHANNELS
 from grpoflow.config.tasks import EnvTaskConfig
 from grpoflow.config.user_rewards import column_of
@@ -19,6 +17,7 @@ from grpoflow.data.rows import Row
 from grpoflow.errors import UserError
 from grpoflow.rewards.functions import COLUMNS
 from grpoflow.rewards.statistics import weighted_sum
+from grpoflow.system.hashing import derive_seed
 from grpoflow.tasks.base import BaseTask
 from grpoflow.tasks.columns import other_columns
 from grpoflow.tasks.episodes import episodes_of
@@ -27,9 +26,9 @@ from grpoflow.tasks.episodes import episodes_of
 FIRST_SEEDS = {"train": 0, "validation": 1_000_000, "test": 2_000_000}
 
 
-def seeded_entries(task: EnvTaskConfig) -> Iterator[Entry]:
+def seeded_entries(task: EnvTaskConfig, is_suite: bool) -> Iterator[Entry]:
     """The problems of a task without data. More of them leave the earlier ones in their splits."""
-    shares = {"test": 1.0} if task.is_suite else {"validation": task.validation_share, "test": task.test_share}
+    shares = {"test": 1.0} if is_suite else {"validation": task.validation_share, "test": task.test_share}
     counts = {split: max(1, int(share * task.problems)) for split, share in shares.items()}
     for split, count in ({"train": task.problems - sum(counts.values())} | counts).items():
         for seed in range(FIRST_SEEDS[split], FIRST_SEEDS[split] + count):
@@ -52,7 +51,7 @@ class EnvTask(BaseTask):
         return Reading(prompt, {"seed": seed, "has_prompt": has_prompt, COLUMNS: columns}, variant=variant)
 
     def own_scores(self, groups: Sequence[Group], step: int | None) -> list[GroupScore]:
-        task = self.arm.task
+        task = self.setup.task
         assert isinstance(task, EnvTaskConfig)
         played = [turn for group in groups for episode in episodes_of(group) for turn in episode.turns]
         names = sorted({name for turn in played for name in turn.rewards})
@@ -71,7 +70,7 @@ class EnvTask(BaseTask):
 
     def score(self, groups: Sequence[Group], step: int | None) -> list[GroupScore]:
         """The metric `reward` is the weighted sum of the environment's rewards and the user's own."""
-        weights, scores = self.arm.task.channels, super().score(groups, step)
+        weights, scores = self.setup.task.channels, super().score(groups, step)
         if not any(weights.values()):
             return [replace(score, metrics=score.metrics | {"reward": 0.0}) for score in scores]
         totals = (mean_of(weighted_sum(score.channels, weights, score.partial)) for score in scores)
@@ -79,7 +78,7 @@ class EnvTask(BaseTask):
 
     def _column(self, name: str) -> str:
         """A named reward's column and metric, kept apart from the built-in ones."""
-        taken = map(str.casefold, (*ADDED_CHANNELS, *eval_metrics(self.arm), "correct", "accuracy", "suite"))
+        taken = map(str.casefold, (*ADDED_CHANNELS, *self.setup.metrics, "correct", "accuracy", "suite"))
         return f"{name}_env" if name in taken or column_of(name) != name else name
 
 

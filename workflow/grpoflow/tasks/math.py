@@ -8,6 +8,7 @@ from grpoflow.data.entries import Reading, prompt_of
 from grpoflow.data.rows import Row
 from grpoflow.tasks.checked import CheckedTask
 from grpoflow.verifiers import Reference, mathematics
+from grpoflow.verifiers.math_answers import final_answer
 from grpoflow.verifiers.math_golds import is_worked_solution
 from grpoflow.verifiers.math_notation import prose_words
 
@@ -79,7 +80,7 @@ def _is_explanation(row: Row, name: str) -> bool:
     cell, is_solution = row.cells[name], name == row.names.get("solution")
     if isinstance(cell, list) or (isinstance(cell, str) and _LIST_AS_TEXT.fullmatch(cell)):
         return is_solution
-    if not isinstance(cell, str) or mathematics.final_answer(cell) is not None:
+    if not isinstance(cell, str) or final_answer(cell) is not None:
         return False
     return bool(prose_words(cell)) if is_solution else is_worked_solution(cell)
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from grpoflow.config.settings import Arm
 from grpoflow.config.tasks import PromptopsTaskConfig
 from grpoflow.core.records import Completion, Example, Group, GroupScore
 from grpoflow.core.text import words_of
 from grpoflow.data.entries import Reading
 from grpoflow.data.rows import Row
 from grpoflow.errors import suggest
+from grpoflow.study.setups import Setup
 from grpoflow.tasks.base import Tools, regroup
 from grpoflow.tasks.checked import CheckedTask
 from grpoflow.tasks.code import code_reference
@@ -30,8 +30,8 @@ _BASELINES = {"accuracy_no_prompt": None, "accuracy_step_by_step": "Think step b
 class PromptopsTask(CheckedTask):
     """Channels: `correctness` and `format` of the frozen model's answer, and the system prompt's `brevity`."""
 
-    def __init__(self, arm: Arm, tools: Tools) -> None:
-        super().__init__(arm, tools)
+    def __init__(self, setup: Setup, tools: Tools) -> None:
+        super().__init__(setup, tools)
         self._baselines: dict[Example, dict[str, float | None]] = {}
 
     @staticmethod
@@ -63,8 +63,8 @@ class PromptopsTask(CheckedTask):
         ]
 
     def _with_prompts(self, group: Group, score: GroupScore, responses: list[str]) -> GroupScore:
-        assert isinstance(self.arm.task, PromptopsTaskConfig)
-        reference, brief = json.loads(group.example.reference), self.arm.task.brief_words
+        assert isinstance(self.setup.task, PromptopsTaskConfig)
+        reference, brief = json.loads(group.example.reference), self.setup.task.brief_words
         words_G = np.array([len(words_of(said.answer)) for said in group.completions], dtype=np.float64)
         brevity_G = brief / np.maximum(words_G, brief) * [not said.truncated for said in group.completions]
         # What the question itself holds is no leak, and neither is a prompt that repeats the question.

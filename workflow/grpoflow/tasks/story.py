@@ -34,6 +34,6 @@ class StoryTask(BaseTask):
         return scores
 
     def _gate(self, example: Example, story: Completion) -> str:
-        task = self.arm.task
+        task = self.setup.task
         assert isinstance(task, StoryTaskConfig)
         return gate(story, task.instruction(example.prompt, bool(example.messages)), task.min_words, task.min_sentences)

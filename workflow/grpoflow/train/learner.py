@@ -24,14 +24,13 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.trainer.utils import add_fused_lm_head
 
 from grpoflow.adapters.base import trainable
-from grpoflow.config.hashing import derive_seed
-from grpoflow.config.plan import micro_batch_size
 from grpoflow.config.settings import Arm
 from grpoflow.config.training import TRL_AVERAGING
 from grpoflow.core.records import Batch, Diverged, RolloutGroup, Trajectory
 from grpoflow.errors import UserError
 from grpoflow.models import loading
-from grpoflow.system import turns
+from grpoflow.study.plan import micro_batch_size
+from grpoflow.system.hashing import derive_seed
 from grpoflow.train import distributed
 from grpoflow.train.history import WeightHistory
 from grpoflow.train.logprobs import LogProbs, TokenScores, as_rows
@@ -190,7 +189,7 @@ class Learner:
 
         # Runs with the same seed and start have the same first batch, and no later one.
         key = ("reference", reference.start, self._arm.train.temperature, rows)
-        found = iter(compute() if rows[0].version or rows[0].logprobs is None else turns.shared(key, compute))
+        found = iter(compute() if rows[0].version or rows[0].logprobs is None else reference.shared.once(key, compute))
         return [_annotated(group, found, ("reference_logprobs",)) for group in groups]
 
     @torch.no_grad()

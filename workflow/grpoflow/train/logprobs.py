@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from grpoflow.config.footprint import MOST_KEPT_LOGITS
 from grpoflow.config.training import TrainConfig
 from grpoflow.core.records import Trajectory
 from grpoflow.models import loading
 from grpoflow.models.positions import prompt_lengths
 from grpoflow.models.support import restrict, support_sizes
+from grpoflow.planning.footprint import MOST_KEPT_LOGITS
 from grpoflow.train import head
 from grpoflow.train.packing import IGNORED, ModelInput, can_pack, enable_packing, packed, padded
 

@@ -1,47 +1,28 @@
-"""The training loop. Every process of a run executes it, and data moves through it only as frozen records."""
+"""The training loop. Every process of a job executes it, and data moves through it only as frozen records."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from grpoflow.core.interfaces import BatchSelector, Collector, GroupScorer, StepRecorder
-from grpoflow.core.records import Batch, WeightsVersion
-from grpoflow.train.learner import Learner
-from grpoflow.train.monitor import Stopwatch
-from grpoflow.train.schedule import PromptSchedule
+from grpoflow.train.collector import Collector
+from grpoflow.train.run import TrainingRun
 
 
-@dataclass(frozen=True)
-class Components:
-    """What a run is made of. A method, an engine or a task changes one of these, and never the loop."""
-
-    schedule: PromptSchedule
-    collector: Collector
-    scorer: GroupScorer
-    algorithm: BatchSelector
-    learner: Learner
-    monitor: StepRecorder
-
-
-def train_step(run: Components, step: int, retired: frozenset[str]) -> Batch:
-    """Sample one batch for `step`, avoiding the `retired` prompts, and learn from it."""
-    batch, timed = Batch(step), Stopwatch()
-    while prompts := run.schedule.prompts(batch, retired):  # once, unless tied groups are dropped and refilled
-        with timed("sample"):
-            groups = run.collector.collect(prompts, step, WeightsVersion(step - 1))
-        with timed("reference"):  # before scoring, so that it runs while the judge's verdicts are awaited
-            groups = run.learner.with_reference(groups)
-        with timed("reward"):
-            scores = run.scorer.score(groups, step)
-            batch = run.algorithm.select(batch, groups, scores)
-    with timed("reference"):
-        batch = run.learner.prepare(batch)
-    for iteration in range(run.schedule.iterations):
-        with timed("update"):
-            metrics = run.learner.update(batch, step + iteration)
-        run.monitor.record(step + iteration, batch, metrics | timed.take())  # tables, guardrail, checkpoint
-    return batch
-
-
-def train_steps(run: Components, start: int, retired: frozenset[str]) -> None:
-    """Train from the weights after step `start`, by which the `retired` prompts had been solved, to the last step."""
-    for step in run.schedule.batch_steps(start):
-        retired |= train_step(run, step, retired).solved
+def train_in_lockstep(cohort: Sequence[TrainingRun], collector: Collector) -> None:
+    """Train each run to its end. A method, an engine or a task changes one of a run's parts, and never this loop."""
+    while runs := [run for run in cohort if not run.is_over]:
+        requests = [run.requests for run in runs]  # prompts, seeds and weights; with lag, those of later steps too
+        collected = collector.collect(requests)  # one batch for all runs; episodes if there are turns
+        for run, own in zip(runs, collected, strict=True):
+            with run.working(own.seconds) as timed:  # whatever stops one run leaves the others going
+                with timed("reference"):  # before scoring, so that it runs while the judge's verdicts are awaited
+                    groups = run.learner.with_reference(own.groups())
+                with timed("reward"):
+                    scores = run.scorer.score(groups, run.batch.step)  # channels, judge, gates
+                    batch = run.algorithm.select(run.batch, groups, scores)  # advantages; tied groups may be dropped
+                if run.schedule.is_full(batch):  # otherwise the next requests are for a refill
+                    with timed("reference"):
+                        batch = run.learner.prepare(batch)
+                    for step in run.schedule.steps_of(batch):
+                        with timed("update"):
+                            metrics = run.learner.update(batch, step)
+                        run.monitor.record(step, batch, metrics | timed.take())  # tables, guardrail, checkpoint
+                run.advance(batch)

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from grpoflow.algorithms.averaging import token_weights
-from grpoflow.config.plan import micro_batch_size
 from grpoflow.config.settings import Arm
 from grpoflow.config.training import Averaging
 from grpoflow.core.records import Batch, Trajectory
+from grpoflow.study.plan import micro_batch_size
+from grpoflow.study.setups import Setup
 from grpoflow.train import distributed
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ def weights_of(rows: Sequence[Row], averaging: Averaging, completions: int, max_
 
 def _micro_batches(rows: list[Row], arm: Arm) -> list[Sequence[Row]]:
     def weighted(rows: Sequence[Row], scale: float) -> list[Row]:
-        weights = weights_of(rows, arm.train.averaging, sum(row.judged for row in rows), arm.policy_tokens)
+        weights = weights_of(rows, arm.train.averaging, sum(row.judged for row in rows), Setup.of(arm).policy_tokens)
         return [replace(row, weight=scale * weight) for row, weight in zip(rows, weights, strict=True)]
 
     # The processes' gradients are averaged, so each process's sum is scaled up by their number.

@@ -12,7 +12,6 @@ from pathlib import Path
 from grpoflow.config.settings import Arm
 from grpoflow.core.records import Batch, Stopped
 from grpoflow.store.run import Run
-from grpoflow.system import turns
 from grpoflow.system.deadline import Deadline, OutOfTime
 from grpoflow.train import guardrail
 from grpoflow.train.loggers import Logger
@@ -42,9 +41,13 @@ class Stopwatch:
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         """Count the block's time towards `phase`."""
-        started = turns.clock()
+        started = time.perf_counter()
         yield
-        self._seconds[phase] += turns.clock() - started
+        self.add(phase, time.perf_counter() - started)
+
+    def add(self, phase: str, seconds: float) -> None:
+        """Count some time towards `phase`."""
+        self._seconds[phase] += seconds
 
     def take(self) -> dict[str, float]:
         """The times since the last call, as columns of `steps`."""
@@ -61,7 +64,7 @@ class Monitor:
         run: Run,
         label: str,
         start: int,
-        write_checkpoint: Callable[[Path, Path | None], None],
+        write_checkpoint: Callable[[Path, Path], None],
         norms: UpdateNorms,
         loggers: Sequence[Logger],
         deadline: Deadline,
@@ -100,12 +103,8 @@ class Monitor:
     def save(self) -> None:
         """Write a checkpoint of the last recorded step, unless there is one."""
         step = self.steps_done()
-        if not step or step not in self._run.saved_steps():
-            self._run.save(
-                step,
-                lambda weights, state: self._write_checkpoint(weights, state if step else None),
-                self._arm.train.kept_every,
-            )
+        if step not in self._run.saved_steps():
+            self._run.save(step, self._write_checkpoint, self._arm.train.kept_every)
 
     def _stop_if_diverged(self, step: int, update: Mapping[str, float | None], change: float) -> None:
         """`update` describes the weights after the step before, so if it is faulty the sound ones are two back."""
@@ -122,7 +121,7 @@ class Monitor:
         arm, window = self._arm, self._arm.guardrail.window
         if arm.train.is_supervised:
             return
-        main, weight = (None, 1.0) if arm.task.HAS_GATES else guardrail.main_channel(arm.weights)
+        main, weight = (None, 1.0) if arm.task.HAS_GATES else guardrail.main_channel(arm.reward_weights)
         if reason := guardrail.collapse(self._history, arm.guardrail, main, weight):
             raise Stopped(f"guardrail at step {step}: {reason}", step - window)
         if tied := guardrail.stalled(self._history, arm.guardrail):
@@ -131,7 +130,7 @@ class Monitor:
             log.warning("warning: %s: %s. Likely cause: %s", self._label, effect, cause)
 
     def _stop_before_deadline(self, step: int) -> None:
-        """Steps are timed by the wall clock here, since they include the turns of the job's other runs."""
+        """Steps are timed by the wall clock here, since they include the work of the job's other runs."""
         self._ends.append(time.monotonic())
         slowest = max(later - earlier for earlier, later in itertools.pairwise(self._ends))
         steps, batch = self._run.steps, self._arm.train.iterations  # a run can only resume between batches

@@ -11,14 +11,15 @@ from transformers.trainer_utils import align_special_tokens
 from grpoflow.adapters import build_adapter
 from grpoflow.adapters.base import trainable
 from grpoflow.adapters.saved import load_policy
-from grpoflow.config.hashing import derive_seed
 from grpoflow.config.training import TrainConfig
 from grpoflow.core.interfaces import Adapter
 from grpoflow.errors import UserError
 from grpoflow.models import loading
 from grpoflow.models.fetch import locate
 from grpoflow.models.renderer import Renderer
+from grpoflow.planning.shared import Shared
 from grpoflow.store.layout import ArmStore
+from grpoflow.system.hashing import derive_seed
 from grpoflow.train import distributed
 from grpoflow.train.norms import UpdateNorms
 from grpoflow.train.reference import Reference
@@ -45,41 +46,42 @@ class LoadedPolicy:
             scatter_weights(self.whole, self.model)
 
 
-def load_for_training(arm: ArmStore, seed: int) -> LoadedPolicy:
+def load_for_training(arm: ArmStore, seed: int, shared: Shared) -> LoadedPolicy:
     """The policy as it is before the run's first step."""
     config, source = arm.config, locate(arm.store, arm.config.model)
-    renderer = Renderer(source, config.task, config.train.trust_remote_code)
-    adapter, model = _adapted(arm, seed, renderer, on_cpu=config.resources.shard)
+    renderer = Renderer(source, config.task, config.train.trust_remote_code, shared)
+    adapter, model = _adapted(arm, seed, renderer, shared, on_cpu=config.resources.shard)
     whole = copy.deepcopy(model) if config.resources.shard and config.adapter.kind == "full" else model
     norms = None if distributed.rank() else UpdateNorms(whole, adapter)
     if config.init_from:
         for each in {model, whole}:
-            adapter.load(each, arm.store.start(config.init_from, seed))
+            adapter.load(each, arm.start(config.init_from, seed))
     if config.resources.shard:
         distributed.shard(model, trainable_too=whole is not model)
     _set_precision(model, config.train)
     if config.train.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    teacher = load_policy(arm.store.start(config.teacher, seed), config.train, source) if config.teacher else None
+    teacher = load_policy(arm.start(config.teacher, seed), config.train, source) if config.teacher else None
     if teacher and len(teacher.get_input_embeddings().weight) != len(model.get_input_embeddings().weight):
         raise UserError(f"teacher: {config.teacher} has another vocabulary than {config.model}")
     if config.train.beta and not teacher and whole is not model:  # FSDP's weights cannot be swapped for a pass
         teacher = copy.deepcopy(whole).requires_grad_(False)
         distributed.shard(teacher)
         _set_precision(teacher, config.train)
-    reference = Reference(model, teacher, not config.init_from, start_of(arm, seed)) if config.train.beta else None
+    start = start_of(arm, seed)
+    reference = Reference(model, teacher, not config.init_from, start, shared) if config.train.beta else None
     return LoadedPolicy(model, whole, adapter, renderer, reference, norms)
 
 
 def start_of(arm: ArmStore, seed: int) -> str:
     """A name for the policy before the run's first step, which is equal for runs that start alike."""
     config = arm.config
-    return f"{arm.store.start(config.init_from, seed)} {config.adapter}" if config.init_from else config.model
+    return f"{arm.start(config.init_from, seed)} {config.adapter}" if config.init_from else config.model
 
 
-def load_for_sampling(arm: ArmStore, seed: int, policy: LoadedPolicy) -> Any:
+def load_for_sampling(arm: ArmStore, seed: int, policy: LoadedPolicy, shared: Shared) -> Any:
     """A second model, for a sampler that runs during the update. It shares the policy's frozen weights."""
-    _, model = _adapted(arm, seed, policy.renderer, on_cpu=False)
+    _, model = _adapted(arm, seed, policy.renderer, shared, on_cpu=False)
     for ours, theirs in zip(model.parameters(), policy.model.parameters(), strict=True):
         if not ours.requires_grad and type(ours) is torch.nn.Parameter:
             ours.data = theirs.data
@@ -87,12 +89,12 @@ def load_for_sampling(arm: ArmStore, seed: int, policy: LoadedPolicy) -> Any:
     return model
 
 
-def _adapted(arm: ArmStore, seed: int, renderer: Renderer, on_cpu: bool) -> tuple[Adapter, Any]:
+def _adapted(arm: ArmStore, seed: int, renderer: Renderer, shared: Shared, on_cpu: bool) -> tuple[Adapter, Any]:
     config, source, run = arm.config, locate(arm.store, arm.config.model), arm.run(seed)
-    first = arm.store.start(config.init_from, seed) if config.init_from else None
+    first = arm.start(config.init_from, seed) if config.init_from else None
     saved = next(map(run.weights, reversed(run.saved_steps())), first)
     adapter = build_adapter(config.adapter, source.revision, arm.store.study.code, saved)
-    base = loading.load_base(source, config.train, on_cpu, config.train.float32_head)
+    base = loading.load_base(source, config.train, shared, on_cpu, config.train.float32_head)
     for module in base.modules():  # the sampler has no dropout, and the learner's log-probabilities must match its own
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0

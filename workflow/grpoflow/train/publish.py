@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from grpoflow.config.adapters import CustomAdapterConfig
-from grpoflow.config.starts import ADAPTER_CODE, ADAPTER_HELPERS, MANIFEST, PEFT_CONFIG, Manifest
-from grpoflow.config.study import Study
 from grpoflow.store.formats import read_record
 from grpoflow.store.layout import ArmStore
 from grpoflow.store.published import OUTDATED
-from grpoflow.store.seals import Stored
+from grpoflow.store.seals import Check, Stored
+from grpoflow.store.spec import SPEC
+from grpoflow.study.resolved import Study
+from grpoflow.study.starts import ADAPTER_CODE, ADAPTER_HELPERS, MANIFEST, PEFT_CONFIG, Manifest
 from grpoflow.system.files import remove
 from grpoflow.system.imports import absolute
+from grpoflow.system.locks import lease
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +53,19 @@ def _ending(outcome: dict[str, Any]) -> str:
 
 
 def copy_result(arm: ArmStore, seed: int) -> dict[str, Any]:
-    """Write the run's `final/` and `run.json`, and return its outcome."""
+    """Write the run's `final/`, `spec.json` and `run.json`, and return its outcome."""
+    with lease(arm.store.published(arm.name, seed)):
+        return _copy_result(arm, seed)
+
+
+def _copy_result(arm: ArmStore, seed: int) -> dict[str, Any]:
     run, folder, config = arm.run(seed), arm.store.published(arm.name, seed), arm.config
-    outcome = {"arm": arm.name, "seed": seed, **read_record(run.outcome)}
+    outcome = {"arm": arm.name, "seed": seed, **read_record(run.outcome), "key": run.spec.key}
     manifest = _manifest(arm, outcome["base_model"], outcome["base_revision"])
     outcome["base_model"] = manifest.model
     with Stored(folder / "final").writing() as draft:
-        shutil.copytree(run.weights(outcome["final_step"]), draft)
-        shutil.copytree(run.tokenizer, draft, dirs_exist_ok=True)
+        shutil.copytree(run.stored_weights(outcome["final_step"]).require(Check.BYTES), draft)
+        shutil.copytree(run.tokenizer.path, draft, dirs_exist_ok=True)
         _name_base(draft / PEFT_CONFIG, manifest.model)
         (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
         if isinstance(config.adapter, CustomAdapterConfig):
@@ -69,10 +76,12 @@ def copy_result(arm: ArmStore, seed: int) -> dict[str, Any]:
             task=config.task.kind,
             ending=_ending(outcome),
             adapter=config.adapter.model_dump_json(),
-            weights=config.weights,
+            weights=config.reward_weights,
             **outcome,
         )
         (draft / "README.md").write_text(card, encoding="utf-8")
+    run.note()
+    shutil.copyfile(run.folder / SPEC, folder / SPEC)
     Stored(folder / "run.json").write_record({**outcome, "config": config.model_dump(mode="json")}, indent=2)
     remove(folder / OUTDATED)
     return outcome

@@ -5,14 +5,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from grpoflow.adapters.base import trainable
+from grpoflow.planning.shared import Shared
 
 
 class Reference:
     """A teacher, or else the policy as it is when this is made. Only its trainable weights are copied."""
 
-    def __init__(self, policy: Any, teacher: Any, untrained: bool, start: str = "") -> None:
+    def __init__(self, policy: Any, teacher: Any, untrained: bool, start: str, shared: Shared) -> None:
         """`start` names the policy as it is now, for the runs that share a job."""
-        self.teacher, self._policy, self.start = teacher, policy, start
+        self.teacher, self._policy, self.start, self.shared = teacher, policy, start, shared
         self._is_base = untrained and hasattr(policy, "disable_adapter")
         self._start = (
             {}

@@ -7,27 +7,19 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from grpoflow.config.hashing import derive_seed
 from grpoflow.config.training import TrainConfig
 from grpoflow.core.records import Batch, Example
-
-
-def prompt_order(count: int, seed: int, steps: int, per_step: int) -> list[int]:
-    """Indices of the prompts of steps 1 to `steps`, one step after another.
-
-    Each epoch is a fresh shuffle, cut to whole steps so that no step has a prompt twice. A longer run
-    begins with a shorter one's order.
-    """
-    return [row for index in range(steps) for row in _batch_rows(count, seed, index, per_step)]
+from grpoflow.system.hashing import derive_seed
 
 
 def _batch_rows(count: int, seed: int, index: int, size: int) -> list[int]:
+    """Each epoch is a fresh shuffle, cut to whole steps so that no step has a prompt twice."""
     epoch, place = divmod(index, count // size)
     rows: list[int] = _shuffle(count, seed, epoch)[place * size : (place + 1) * size].tolist()
     return rows
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=64)  # one for each run of a cohort
 def _shuffle(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.default_rng(derive_seed("order", seed, epoch)).permutation(count)
 
@@ -39,16 +31,18 @@ class PromptSchedule:
         self.iterations = train.iterations
         self._examples, self._seed, self._train = examples, seed, train
 
-    def batch_steps(self, start: int) -> range:
-        """The steps after `start` at which a new batch is sampled."""
-        return range(start + 1, self._train.steps + 1, self.iterations)
+    def is_full(self, batch: Batch) -> bool:
+        """Whether a batch has all its groups, or has had its last refill."""
+        return len(batch.kept) == self._train.prompts_per_step or batch.rounds > self._train.max_refills
+
+    def steps_of(self, batch: Batch) -> range:
+        """The steps that learn from a batch."""
+        return range(batch.step, batch.step + self.iterations)
 
     def prompts(self, batch: Batch, retired: frozenset[str]) -> list[Example]:
-        """The prompts that `batch` still needs. There are none once it is full, or has had its last refill."""
+        """The prompts that a batch still needs, which is not full."""
         size = self._train.prompts_per_step
         missing = size - len(batch.kept)
-        if not missing or batch.rounds > self._train.max_refills:
-            return []
         rows = _batch_rows(len(self._examples), self._seed, (batch.step - 1) // self.iterations, size)
         scheduled = [] if batch.rounds else [self._examples[row] for row in rows]
         chosen = [example for example in scheduled if example.id not in retired]

@@ -1,93 +1,170 @@
-"""The train stage. A run whose key is complete is published without importing torch."""
+"""The train stage: claims a cohort's runs, trains them and publishes them. A whole run is published without torch."""
 
 import functools
 import logging
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
 
-from grpoflow.algorithms.trial import try_own_functions
+from grpoflow.cohort import Cohort, Member
 from grpoflow.config.judges import ApiJudgeConfig
-from grpoflow.config.plan import job_secrets
-from grpoflow.data.arrow import arrow_folder
+from grpoflow.engines.spec import resolve_engine
 from grpoflow.environments.host import Host
 from grpoflow.errors import UserError
 from grpoflow.judge import Caller, Judge, build_judge
+from grpoflow.planning.shared import Shared
 from grpoflow.scoring import judge_of
 from grpoflow.store.formats import describe_damage
 from grpoflow.store.layout import ArmStore, Store
-from grpoflow.store.seals import Check, stored_dataset
+from grpoflow.store.published import is_published
+from grpoflow.store.seals import Check, Stored
+from grpoflow.study.plan import auto_obstacle, job_secrets
 from grpoflow.system import gpus
-from grpoflow.system.locks import lease
+from grpoflow.system.locks import claim
+from grpoflow.system.usercode import load_named
 from grpoflow.tasks.checked import sandbox_of
 from grpoflow.train.publish import publish
 
-if TYPE_CHECKING:
-    from grpoflow.train.attempt import Attempt
-
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+
+def train(cohort: Cohort, dry: bool = False) -> None:
+    """Bring each run to its end, and put its result where users look. If `dry`, only build its parts.
+
+    A run that another job holds, or another run of its family here, is taken up in a further pass.
+    """
+    while waiting := sorted(
+        cohort.unfinished(), key=lambda member: cohort.store.study.arms[member.arm.name].train.steps
+    ):
+        claimed: list[tuple[Member, Judge | None]] = []
+        for member in waiting:
+            with member.working():
+                if not _is_whole(member) and not _claim(member, wait=member is waiting[-1] and not claimed):
+                    continue
+                member.stack.push(functools.partial(_publish, member))
+                if _is_whole(member):  # perhaps by the job whose lease this one waited for
+                    member.end()
+                else:
+                    claimed.append((member, _take_up(member, cohort.shared)))
+        if claimed and claimed[0][0].arm.config.resources.world_size > 1:
+            _train_in_processes(claimed[0][0], dry)
+        elif claimed:
+            _train_here(claimed, cohort.shared, dry)
 
 
-def train(arm: ArmStore, seed: int) -> None:
-    """Bring a run to its end, and put its result where users look."""
-    with lease(arm.store.published(arm.name, seed)):
-        if not arm.run(seed).outcome.exists() or arm.damage(seed, Check.BYTES):
-            with lease(arm.own_run(seed).family):
-                _train_own_run(arm, seed)
-        publish(arm, seed)
+def _is_whole(member: Member) -> bool:
+    return member.arm.run(member.seed).outcome.exists() and not member.arm.damage(member.seed, Check.BYTES)
 
 
-def _train_own_run(arm: ArmStore, seed: int) -> None:
-    """The run may have been ended by the job whose lease this one waited for."""
-    run = arm.own_run(seed)
-    run.restore()
+def _publish(member: Member, failure: object, *_: object) -> None:
+    if not failure and member.arm.run(member.seed).outcome.exists():
+        publish(member.arm, member.seed)
+
+
+def _claim(member: Member, wait: bool) -> bool:
+    """Settle the run's engine, take its lease, and copy back whatever can be of what it has lost."""
+    arm, seed = member.arm, member.seed
+    run, notes = arm.run(seed), {}
+    engine = arm.engine(run)
+    if not run.has_begun:
+        from grpoflow.models import loading
+
+        here = (auto_obstacle(arm.config), loading.device().type == "cuda")
+        (engine, reason), (auto, _) = (resolve_engine(e, *here) for e in (arm.config.engine, engine.of_kind("auto")))
+        notes = {"engine_reason": reason, "auto_engine": auto.kind == engine.kind}
+    arm = replace(arm, engine_kind=engine.kind)
+    if not claim(arm.run(seed).family, member.stack, wait):
+        return False
+    member.arm, run = arm, arm.run(seed)
+    run.note(**notes if arm.config.engine.is_auto or not run.has_begun else {})
+    run.restore(arm.store.published(arm.name, seed) / "final", arm.store.study.results / arm.name / "final")
+    log.info("engine: %s, because %s", engine.kind, run.notes.get("engine_reason", "the run began with it"))
+    return True
+
+
+def _take_up(member: Member, shared: Shared) -> Judge | None:
+    """Make every check that needs no policy, so that none fails hours later. Returns the training judge."""
+    arm, seed, study = member.arm, member.seed, member.arm.store.study
+    run, final = arm.run(seed), arm.store.published(arm.name, seed) / "final"
     if run.outcome.exists():
-        if not (damage := arm.damage(seed, Check.BYTES)):
-            return
-        cause = describe_damage(damage[0])
-        log.warning("warning: %s; %s seed %d is rebuilt from its last good checkpoint", cause, arm.name, seed)
-    run.folder.mkdir(parents=True, exist_ok=True)  # from here on, no other run stands for this one
+        cause = describe_damage(arm.damage(seed, Check.BYTES)[0])
+        log.warning("warning: %s; %s is rebuilt from its last good checkpoint", cause, member.label)
+    if is_published(arm, seed) and not Stored(final).damage(Check.SIZES):
+        log.warning("warning: the result that is in %s is kept in %s", final, run.set_aside(final))
     run.attempt_mark.touch()
-    with arm.store.watching(arm.name, run.note_opened):
-        check_data(arm)
-        stored_dataset(arrow_folder(arm.store, arm.name)).require(Check.CHANGED)
-        try_own_functions(arm.config, arm.store.study.code)
-        if arm.config.resources.world_size == 1:  # otherwise each worker checks its own GPU
-            _require_gpu(arm)
-        judge = _probed_judge(arm, seed)
-        run.reopen()
-        from grpoflow.train.attempt import Attempt
+    _watch(member)
+    check_data(arm)
+    arm.data.arrow.require(Check.CHANGED)
+    for target in filter(None, (arm.config.train.own_advantage, arm.config.train.own_loss)):
+        load_named(target, study.code)
+    if arm.config.resources.world_size == 1:  # otherwise each worker checks its own GPU
+        _require_gpu(arm)
+    if judge := _judge(member, shared):
+        judge.probe()
+        if isinstance(second := arm.config.eval.judge, ApiJudgeConfig):
+            build_judge(arm.store, second, Caller("eval", arm.name, seed), shared).probe()
+    run.reopen()
+    return judge
 
-        in_each_process(Attempt.train, arm, seed, judge)
+
+def _watch(member: Member) -> None:
+    """Note in the run what the user's code reads."""
+    run = member.arm.run(member.seed)
+    member.stack.enter_context(member.arm.store.study.watching(member.arm.name, run.note_opened))
+    member.workspace.on_reading_length = functools.cache(lambda: run.note(reads_length=True))
 
 
-def in_each_process(work: Callable[["Attempt"], T], arm: ArmStore, seed: int, judge: Judge | None) -> T:
-    """Call a method of `Attempt` in each of the run's processes, and return the leader's result."""
-    from grpoflow.train.attempt import Attempt
+def _judge(member: Member, shared: Shared) -> Judge | None:
+    judge = judge_of(member.arm.store, member.arm.setup, Caller("train", member.arm.name, member.seed), shared)
+    return judge and member.stack.enter_context(closing(judge))
 
-    resources = arm.config.resources
-    if resources.world_size == 1:
-        return work(Attempt(arm, seed, judge))
+
+def _train_here(claimed: Sequence[tuple[Member, Judge | None]], shared: Shared, dry: bool) -> None:
+    from grpoflow.train import distributed
+    from grpoflow.train.collector import GatheringCollector, LocalCollector
+    from grpoflow.train.loop import train_in_lockstep
+    from grpoflow.train.requests import is_divided
+    from grpoflow.train.run import TrainingRun
+
+    local, runs = shared.opened("collector", lambda: closing(LocalCollector())), []
+    for member, judge in claimed:
+        with member.working():
+            run = TrainingRun(member, judge, shared, local)
+            if dry:
+                if not distributed.rank():
+                    print(f"The trainer builds, with {run.trainable_parameters:,} trainable parameters.")
+                member.end()
+                continue
+            with run.working():
+                run.advance(run.batch)
+            runs.append(run)
+    train_in_lockstep(runs, GatheringCollector(local) if runs and is_divided(runs[0].config) else local)
+
+
+def _train_in_processes(member: Member, dry: bool) -> None:
     from grpoflow.train.launch import launch
 
-    in_worker = functools.partial(
-        _in_worker, work, ArmStore(Store(arm.store.study, arm.store), arm.name), seed, judge is not None
-    )
-    return launch(in_worker, resources.processes, job_secrets(arm.config, "train"), resources.nodes, arm.store.root)
+    arm, resources = member.arm, member.arm.config.resources
+    fresh = ArmStore(Store(arm.store.study, arm.store), arm.name, arm.engine_kind)
+    with member.working():
+        work = functools.partial(_in_worker, fresh, member.seed, dry)
+        launch(work, resources.processes, job_secrets(arm.config, "train"), resources.nodes, arm.store.root)
+        member.end()
 
 
-def _in_worker(work: Callable[["Attempt"], T], arm: ArmStore, seed: int, judged: bool) -> T:
+def _in_worker(arm: ArmStore, seed: int, dry: bool) -> None:
     """A judge cannot be handed to another process, so the leader builds its own."""
     from grpoflow.train import distributed
-    from grpoflow.train.attempt import Attempt
 
     _require_gpu(arm)
-    if distributed.rank():
-        return work(Attempt(arm, seed, None))
-    with arm.store.watching(arm.name, arm.own_run(seed).note_opened):
-        judge = judge_of(arm.store, arm.config, Caller("train", arm.name, seed)) if judged else None
-        return work(Attempt(arm, seed, judge))
+    with Cohort(arm.store, [(arm.name, seed)]) as cohort:
+        [member], judge = cohort.members, None
+        member.arm = arm
+        with member.working():
+            if not distributed.rank():
+                _watch(member)
+                judge = _judge(member, cohort.shared)
+        _train_here([(member, judge)], cohort.shared, dry)
 
 
 def _require_gpu(arm: ArmStore) -> None:
@@ -97,24 +174,14 @@ def _require_gpu(arm: ArmStore) -> None:
         require_gpu(arm.config.resources)
 
 
-def _probed_judge(arm: ArmStore, seed: int) -> Judge | None:
-    """The training judge, once it and any API judge of evaluation have answered, so that neither fails hours later."""
-    judge = judge_of(arm.store, arm.config, Caller("train", arm.name, seed))
-    if judge:
-        judge.probe()
-    if judge and isinstance(second := arm.config.eval.judge, ApiJudgeConfig):
-        build_judge(arm.store, second, Caller("eval", arm.name, seed)).probe()
-    return judge
-
-
 def check_data(arm: ArmStore) -> None:
     """Refuse data that cannot fill one step, a sandbox that this machine lacks, and code that does not load."""
-    count, config = arm.prepared["counts"]["train"], arm.config
-    if arm.prepared["runs_code"]:
+    count, config = arm.data.record["counts"]["train"], arm.config
+    if arm.data.record["runs_code"]:
         sandbox_of(config.task).require()
-    for view in config.with_suites:
-        if view.task.has_turns:
-            Host(arm.store.study, view).close()
+    for setup in arm.setup.with_suites:
+        if setup.task.has_turns:
+            Host(arm.store.study, setup).close()
     if count < config.train.prompts_per_step:
         raise UserError(
             f"{arm.store.study.source}: train.prompts_per_step is {config.train.prompts_per_step}, "

@@ -29,7 +29,7 @@ def rollout_rows(batch: Batch, arm: Arm) -> list[dict[str, Any]]:
             **row,
         }
         for group in batch.groups
-        for index, row in enumerate(reward_rows(group.score, arm.weights))
+        for index, row in enumerate(reward_rows(group.score, arm.reward_weights))
     ]
 
 
@@ -45,7 +45,7 @@ def batch_metrics(batch: Batch, rows: list[dict[str, Any]], arm: Arm) -> dict[st
             "tokens": float(np.mean([row.policy_tokens for row in shown])),
             "truncated": float(np.mean([row.truncated for row in shown])),
         }
-    scores, weights = [group.score for group in batch.groups], arm.weights
+    scores, weights = [group.score for group in batch.groups], arm.reward_weights
     gates = Counter(row["gate"] for row in rows)
     tied = {name: [is_tied(score.channels[name]) for score in scores] for name in weights}
     silent = np.all([tied[name] for name, weight in weights.items() if weight], axis=0)

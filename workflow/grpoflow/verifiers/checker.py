@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from grpoflow.verifiers import code, constraints, countdown, extraction, math_golds, mathematics
 from grpoflow.verifiers.interface import Finding, Reference, Verdict
+from grpoflow.verifiers.math_notation import is_plain
 from grpoflow.verifiers.math_pool import MathPool
 from grpoflow.verifiers.sandbox import Sandbox
 
@@ -80,7 +81,7 @@ class Checker:
 def _needs_examining(reference: Reference) -> bool:
     """A plain number is compared exactly, so it accepts itself and rejects its neighbours by construction."""
     if reference["verifier"] == "math":
-        return "alternatives" in reference or not mathematics.is_plain(reference["answer"])
+        return "alternatives" in reference or not is_plain(reference["answer"])
     return reference["verifier"] == "code" or (reference["verifier"] == "countdown" and len(reference["nums"]) == 1)
 
 

@@ -10,13 +10,16 @@ from numbers import Real
 
 from grpoflow.core.records import PASS
 from grpoflow.verifiers.interface import Reference, Verdict, verdict
-from grpoflow.verifiers.math_answers import MAX_ANSWER as MAX_ANSWER
-from grpoflow.verifiers.math_answers import announced_answer, is_bare, is_unworked, unmarked_answer
-from grpoflow.verifiers.math_answers import final_answer as final_answer
+from grpoflow.verifiers.math_answers import (
+    MAX_ANSWER,
+    announced_answer,
+    final_answer,
+    is_bare,
+    is_unworked,
+    unmarked_answer,
+)
 from grpoflow.verifiers.math_forms import same_form
-from grpoflow.verifiers.math_notation import NUMBER, prose_words, to_latex
-from grpoflow.verifiers.math_notation import is_plain as is_plain
-from grpoflow.verifiers.math_notation import value_of as value_of
+from grpoflow.verifiers.math_notation import NUMBER, is_plain, prose_words, to_latex, value_of
 from grpoflow.verifiers.math_pool import MathPool
 from grpoflow.verifiers.math_units import Quantity, changes_a_number, is_word, split_unit, units_agree
 from grpoflow.verifiers.tags import last_answer, outside_thinking

@@ -16,7 +16,6 @@ from grpoflow.engines.torch.fused import FusedDecoder, can_fuse
 from grpoflow.engines.torch.graphed import GraphedDecoder
 from grpoflow.errors import UserError
 from grpoflow.models.loading import is_plain_decoder
-from grpoflow.system import turns
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +36,14 @@ class TorchEngine:
         batch_size: int,
         graphs: bool = False,
         dtype: torch.dtype | None = None,
+        kept: dict[Hashable, Decoder] | None = None,
     ) -> None:
-        """`dtype` is the precision to compute in, where that is not the weights' own."""
+        """`dtype` is the precision to compute in, where that is not the weights' own. `kept` is the job's `decoder`."""
         self._model, self.dtype = model, dtype
         self._adapter = adapter
         self._batch_size = batch_size
         self._loaded: Path | None = None
-        self._kept: dict[Hashable, Decoder] = turns.shared("decoder between turns", dict)
+        self._kept = {} if kept is None else kept
         plain = adapter is None or adapter.mergeable
         if graphs and not (plain and is_plain_decoder(model)):
             raise UserError("engine.cuda_graphs: needs a Llama or Qwen model, with a full adapter or an ordinary LoRA")

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from grpoflow.config.adapters import LoraAdapterConfig
 from grpoflow.config.engines import SHARE_ALONE, SHARE_BESIDE_TRAINER, EngineConfig
-from grpoflow.config.hashing import digest
 from grpoflow.engines.spec import EngineSpec, require_vllm
 from grpoflow.engines.vllm.client import EngineDown, VllmClient
 from grpoflow.errors import UserError
 from grpoflow.models import loading
 from grpoflow.models.device import require_compiler
 from grpoflow.system import gpus
+from grpoflow.system.hashing import digest
 from grpoflow.system.tether import Tethered
 
 log = logging.getLogger(__name__)

@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from grpoflow.config.layers import flattened
 from grpoflow.report.context import Report
 from grpoflow.report.sections.ranking import ranked
 from grpoflow.report.sql import Rows
 from grpoflow.report.verdicts import LABELS
 from grpoflow.report.wording import count, figure, phrase, setting, title
+from grpoflow.study.layers import flattened
 
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from grpoflow.config.layers import flattened
 from grpoflow.report.context import Report, Table
 from grpoflow.report.wording import count, setting
+from grpoflow.study.layers import flattened
 
 _ABSENT = "(does not apply)"
 

@@ -1,0 +1,71 @@
+"""The runs that one job takes through a stage, on one base model. A run alone is a cohort of one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Self
+
+from grpoflow.planning.shared import Shared
+from grpoflow.store.layout import Store
+from grpoflow.system.workspace import Workspace
+
+#: Told of a run's failure. The other runs go on unless it raises.
+OnFailure = Callable[["Member", Exception], None]
+
+
+def _raise(_: "Member", error: Exception) -> None:
+    raise error
+
+
+class Member:
+    """One run of a cohort."""
+
+    def __init__(self, store: Store, name: str, seed: int, on_failure: OnFailure) -> None:
+        self.arm, self.seed, self.label = store.arm(name), seed, f"{name} seed {seed}"
+        self.workspace = Workspace(self.label)
+        #: Holds the run's leases, workers and engine until it ends.
+        self.stack = ExitStack()
+        self.is_over = False
+        self.error: Exception | None = None
+        self._on_failure = on_failure
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """A block of this run's own work, with its own modules. An exception in it ends this run alone."""
+        with self.workspace.entered():
+            try:
+                yield
+            except Exception as error:
+                if error is self.error:  # it has come out of an inner block already
+                    raise
+                self.error, self.is_over = error, True
+                try:
+                    self.stack.__exit__(type(error), error, error.__traceback__)
+                finally:
+                    self._on_failure(self, error)
+
+    def end(self) -> None:
+        """The run has come through the stage."""
+        self.is_over = True
+        self.stack.close()
+
+
+class Cohort:
+    """Its runs and all that they share end with its block."""
+
+    def __init__(self, store: Store, runs: Sequence[tuple[str, int]], on_failure: OnFailure = _raise) -> None:
+        self.store = store
+        self.members = [Member(store, name, seed, on_failure) for name, seed in runs]
+        self.shared = Shared([store.study.arms[name] for name, _ in runs])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self.shared:
+            for member in self.unfinished():
+                with member.workspace.entered():
+                    member.stack.close()
+
+    def unfinished(self) -> list[Member]:
+        """The runs that have neither come through the stage nor failed."""
+        return [member for member in self.members if not member.is_over]

@@ -1,0 +1,145 @@
+"""Why a stage would run again: the difference between a stored spec and the wanted one."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from grpoflow.errors import UserError
+from grpoflow.store.artifact import Artifact
+from grpoflow.store.formats import Damaged, read_record
+from grpoflow.store.layout import ArmStore, Store
+from grpoflow.store.run import Run
+from grpoflow.store.spec import SPEC, Spec
+
+_SAVING = {"train.save_every", "train.keep"}
+
+
+def changed_settings(stored: Spec, wanted: Spec) -> dict[str, tuple[Any, Any]]:
+    """Each setting that differs, with its stored and its wanted value. A run's include those of its data."""
+    before = wanted.notes.get("before", {})
+    was, now = (before | spec.notes.get("data", {}) | spec.settings for spec in (stored, wanted))
+    is_known = wanted.content.get("rows", "") is not None
+    if is_known and stored.content.get("rows") == wanted.content.get("rows"):  # the data's settings changed no row
+        was, now = before | stored.settings, before | wanted.settings
+    unknown = {"train.steps", "train.epochs"} if "train.epochs" in now else set()
+    names = (name for name in was | now if was.get(name) != now.get(name) and name not in unknown)
+    return {name: (was.get(name), now.get(name)) for name in names}
+
+
+def changed_content(stored: Spec, wanted: Spec) -> list[str]:
+    """What the stage reads that has changed, by the names of files where the specs have them."""
+    was, now = stored.content, wanted.content
+    differing = [name for name in was | now if was.get(name) != now.get(name)]
+    old, new = (spec.notes.get("files", {}) for spec in (stored, wanted))
+    files = [name for name, value in new.items() if value not in old.values()] if differing else []
+    known = [name for name in differing if now.get(name, "") is not None]
+    # Code and rows are named by their files, and rows also follow from the settings that `changed_settings` names.
+    explained = {name for name in known if files and (" " in name or name == "rows")}
+    explained |= {"rows"} if stored.notes.get("data") != wanted.notes.get("data") else set()
+    return [*files, *(name for name in known if name not in explained)]
+
+
+def describe(stored: Spec, wanted: Spec) -> list[str]:
+    """The differences in words, such as `train.learning_rate 3e-4 → 7e-4` and `reward.py changed`."""
+    found = [f"{name} {_shown(old)} → {_shown(new)}" for name, (old, new) in changed_settings(stored, wanted).items()]
+    found += [f"{name} changed" for name in changed_content(stored, wanted)]
+    return found + ([f"this release has changed the {wanted.stage} stage"] if stored.version != wanted.version else [])
+
+
+def _shown(value: Any) -> str:
+    """A value as a study file would give it."""
+    if isinstance(value, float) and 0 < abs(value) < 0.01:
+        mantissa, _, exponent = f"{value:.14e}".partition("e")
+        return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
+    is_word = isinstance(value, str) and value.isidentifier() and value not in ("true", "false", "null")
+    return "unset" if value is None else value if is_word else json.dumps(value, ensure_ascii=False)
+
+
+class Changes:
+    """Compares wanted specs with all that a store holds."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._runs: dict[int, list[Run]] = defaultdict(list)
+        for run in store.stored_runs():
+            self._runs[run.spec.settings["seed"]].append(run)
+        self._evaluations: dict[str, dict[str, list[Spec]]] = {}
+
+    def of_run(self, arm: ArmStore, seed: int) -> list[str]:
+        """How a run differs from the one that was last published for its arm and seed, if there is one."""
+        with suppress(Damaged):
+            key = read_record(self._store.published(arm.name, seed) / "run.json")["key"]
+            for run in (run for run in self._runs[seed] if key in (run.spec.key, run.origin().get("key"))):
+                return min((describe(run.spec, wanted) for wanted in (arm.run(seed).spec, *arm.specs(seed))), key=len)
+        return []
+
+    def of_evaluation(self, wanted: Artifact) -> list[str]:
+        """How some samples or scores differ from the most alike stored ones of the same checkpoint or samples."""
+        stage = wanted.spec.stage
+        if stage not in self._evaluations:
+            self._evaluations[stage] = defaultdict(list)
+            specs = (Spec.read(path.parent) for path in self._store.common.glob(f"{stage}s/*/{SPEC}"))
+            for spec in filter(None, (*specs, *(each.spec for each in self._store.unmigrated.values()))):
+                self._evaluations[stage][_subject(spec)].append(spec)
+        alike = self._evaluations[stage][_subject(wanted.spec)]
+        return min((describe(stored, wanted.spec) for stored in alike), key=len, default=[])
+
+    def refuse_changed_defaults(self, runs: Iterable[tuple[str, int]]) -> None:
+        """Stop if one of these runs would be trained only because a default is no longer what a stored run had."""
+        arms = {name: self._store.arm(name) for name in self._store.study.arms}
+        for name, seed in runs:
+            if self._runs[seed] and not arms[name].run(seed).has_begun:
+                found = (self._by_defaults(arms[name], run, seed) for run in self._runs[seed] if run.has_begun)
+                if changes := min(filter(None, found), key=len, default=None):
+                    raise self._refusal(name, changes)
+
+    def _by_defaults(self, arm: ArmStore, stored: Run, seed: int) -> dict[str, tuple[Any, Any]]:
+        """The settings in which a stored run differs, if all of them had their defaults then and have them now."""
+        written = {*self._store.study.written.get(arm.name, ()), *_SAVING}
+        written |= {"train.steps"} if self._store.study.arms[arm.name].train.epochs else set()
+        kind = stored.spec.settings["engine.kind"]
+        for wanted in (spec for spec in arm.specs(seed) if spec.settings["engine.kind"] == kind):
+            then = {
+                *stored.spec.notes["defaults"],
+                *(wanted.notes["before"].keys() - stored.spec.notes["before"].keys()),
+            }
+            now = set(wanted.notes["defaults"]) - written
+            # The user may ask for another length or saving as well, since those keep the stored steps.
+            asked = ({"train.steps"} | _SAVING) & written
+            changes = {key: pair for key, pair in changed_settings(stored.spec, wanted).items() if key not in asked}
+            if changes.keys() <= then & now and not changed_content(stored.spec, wanted):
+                return changes
+        return {}
+
+    def _refusal(self, arm: str, changes: dict[str, tuple[Any, Any]]) -> UserError:
+        said = ", ".join(f"{name} from {_shown(old)} to {_shown(new)}" for name, (old, new) in changes.items())
+        keep, retrain = ({name: pair[side] for name, pair in changes.items()} for side in (0, 1))
+        return UserError(
+            f"{self._store.study.source}: this release has changed the default of {said}, so the stored runs of {arm} "
+            f"would be trained again. Write one of these, at the top level or in the arm:\n"
+            f"  to keep the runs:  {_as_yaml(keep)}\n  to train them anew:  {_as_yaml(retrain)}"
+        )
+
+
+def _subject(spec: Spec) -> str:
+    """What some samples or scores are of."""
+    about = (spec.content.get("checkpoint"), spec.content.get("samples"))
+    return json.dumps([spec.stage, *about, spec.settings.get("split"), spec.settings.get("metric")], sort_keys=True)
+
+
+def _as_yaml(settings: dict[str, Any]) -> str:
+    return "  and  ".join(_nested(list(settings.items())))
+
+
+def _nested(settings: Sequence[tuple[str, Any]]) -> list[str]:
+    blocks: dict[str, list[tuple[str, Any]]] = defaultdict(list)
+    for name, value in settings:
+        blocks[name.partition(".")[0]].append((name.partition(".")[2], value))
+    return [
+        f"{key}: {{{', '.join(_nested(inner))}}}"
+        if inner[0][0]
+        else f"{key}: {'null' if inner[0][1] is None else _shown(inner[0][1])}"
+        for key, inner in blocks.items()
+    ]

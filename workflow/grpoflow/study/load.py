@@ -1,0 +1,177 @@
+"""From a study file to a `Study`, or to one message that says what is wrong with it."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from grpoflow.config.comparison import Contrast
+from grpoflow.config.judges import ApiJudgeConfig
+from grpoflow.config.settings import Arm, StudyFile
+from grpoflow.errors import suggest
+from grpoflow.study.arms import read_arms
+from grpoflow.study.document import Document, KeyPath, missing_file, read_document
+from grpoflow.study.inputs import Inputs
+from grpoflow.study.layers import flattened
+from grpoflow.study.messages import describe_error
+from grpoflow.study.passthrough import check_passthrough
+from grpoflow.study.plan import api_judges, user_code
+from grpoflow.study.resolved import Study
+from grpoflow.study.setups import Setup
+from grpoflow.study.starts import read_starts
+from grpoflow.study.sweeps import overlay
+
+
+def load_study(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
+    """Read and check a study. Paths in it are relative to the working directory."""
+    document = read_document(path)
+    data = overlay(document.data, overrides or {})
+    try:
+        top = StudyFile.model_validate(data)
+    except ValidationError as errors:
+        raise document.error(*describe_error(errors.errors()[0])) from None
+    found = read_arms(top, data, document)
+    _check_seeds(top, bool(found.sweeps), document)
+    declared, borrowed = _borrowed_arms(top, found.settings, document)
+    arms, sweeps = found.settings | borrowed, found.sweeps
+
+    families = {name: sweeps[name].family if name in sweeps else name for name in arms}
+    results = Path(top.results)
+    inputs = Inputs(document, results)
+    for name, arm in arms.items():
+        check_passthrough(arm, families[name], document)
+        inputs.add(families[name], arm)
+    first, *others = top.arms
+    contrasts = declared or [Contrast(arm=name, baseline=first) for name in others]
+    _check_contrasts(contrasts, arms, families, document)
+    metric = top.comparison.metric or next(iter(arms.values())).task.METRIC
+    for key, name in top.comparison.model_dump(include={"metric", "quality_metric"}, exclude_defaults=True).items():
+        known = {known for arm in arms.values() for known in Setup.of(arm).metrics}
+        if not any(name == each or name.startswith(f"{each}/") for each in known):
+            raise document.error(("comparison", key), f"no arm measures {name!r}; {suggest(name, known)}")
+    only_on_test = metric == "kl" or any(metric.partition("/")[0] in arm.eval.suites for arm in arms.values())
+    if only_on_test and (sweeps or any(arm.eval.select == "best" for arm in arms.values())):
+        reason = "is measured on test prompts only, and a sweep or eval.select: best must choose on validation"
+        raise document.error(("comparison", "metric"), f"{metric} {reason}")
+    starts = read_starts(arms, families, document, results)
+    idle = [name for name, arm in arms.items() if arm.files and not user_code(arm)]
+    if idle and not any(arm.files and user_code(arm) for arm in arms.values()):
+        raise document.arm_error(families[idle[0]], ("files",), "does nothing without a function or class of your own")
+    return Study(
+        source=path,
+        place=os.path.relpath(path.resolve(), results.resolve()),
+        results=results,
+        seeds=top.seed_list,
+        looks=[] if isinstance(top.seeds, list) else top.seeds.looks,
+        tuning_seeds=top.tuning.seeds,
+        common_store=Path(top.store).absolute() if top.store else None,
+        arms=arms,
+        written={name: list(flattened(arm.model_dump(exclude_unset=True))) for name, arm in arms.items()},
+        sweeps=sweeps,
+        contrasts=contrasts,
+        comparison=top.comparison.model_copy(update={"metric": metric}),
+        budget_usd=_budget(arms, document),
+        rubrics=inputs.rubrics,
+        judge_weights=inputs.judge_weights,
+        code=inputs.code,
+        helpers=inputs.helpers,
+        files=inputs.files,
+        starts=starts.policies,
+        data_digests=inputs.data_digests | starts.digests,
+        packages=inputs.packages,
+        model_listings=inputs.model_listings,
+        overrides=dict(overrides or {}),
+        warnings=[*found.warnings, *starts.warnings],
+    )
+
+
+def _check_seeds(top: StudyFile, has_sweeps: bool, document: Document) -> None:
+    for key, seeds in ((("seeds",), top.seed_list), (("tuning", "seeds"), top.tuning.seeds)):
+        if len(set(seeds)) < len(seeds):
+            raise document.error(key, "lists a seed twice")
+    if top.tuning.seeds and not has_sweeps:
+        raise document.error(("tuning", "seeds"), "does nothing without a sweep")
+    if has_sweeps and not (top.tuning.seeds or isinstance(top.seeds, list)):
+        reason = "with a range of seeds, a sweep's best arm must be chosen first; add tuning: {seeds: [101, 102]}"
+        raise document.error(("seeds",), reason)
+    if both := sorted(set(top.tuning.seeds) & set(top.seed_list)):
+        raise document.error(
+            ("tuning", "seeds"), f"{both[0]} is also among `seeds`, and the comparison needs fresh ones"
+        )
+
+
+def _borrowed_arms(top: StudyFile, own: dict[str, Arm], document: Document) -> tuple[list[Contrast], dict[str, Arm]]:
+    """The contrasts, and the arms of other studies that they name. `other.yaml:e0` becomes the arm `other.e0`.
+
+    Such an arm has the other study's settings, and so its keys, under which the common store has its runs.
+    """
+    contrasts, borrowed = [], dict[str, Arm]()
+
+    def borrow(other: Study, name: str, place: KeyPath) -> str:
+        if name not in other.arms:
+            raise document.error(place, f"{other.source} has no arm {name!r}; {suggest(name, other.arms)}")
+        arm, here = other.arms[name], re.sub(r"[^A-Za-z0-9_.+-]", "_", f"{other.source.stem}.{name}")
+        starts = {key: start for key in ("init_from", "teacher") if (start := getattr(arm, key)) in other.arms}
+        arm = arm.model_copy(update={key: borrow(other, start, place) for key, start in starts.items()})
+        if here in own or borrowed.setdefault(here, arm) != arm:
+            raise document.error(place, f"would be named {here} here, as another arm is")
+        return here
+
+    for index, contrast in enumerate(top.contrasts):
+        sides = contrast.model_dump()
+        for role, (file, _, name) in ((role, side.rpartition(":")) for role, side in sides.items()):
+            place = ("contrasts", str(index), role)
+            if not file:
+                continue
+            if not Path(file).is_file():
+                raise document.error(place, f"{file}: {missing_file(Path(file))}")
+            other = load_study(Path(file), {"contrasts": []})
+            theirs = other.common_store or other.results / "store"
+            if theirs.resolve() != Path(top.store or f"{top.results}/store").resolve():
+                raise document.error(place, f"its runs are in another store; set store: {os.path.relpath(theirs)}")
+            sides[role] = borrow(other, name, place)
+        contrasts.append(Contrast(**sides))
+    return contrasts, borrowed
+
+
+def _check_contrasts(
+    contrasts: list[Contrast], arms: dict[str, Arm], families: dict[str, str], document: Document
+) -> None:
+    """Either side may be a sweep, which stands for its best arm."""
+    known = {*arms, *families.values()}
+    for index, contrast in enumerate(contrasts):
+        sides = []
+        for role, name in contrast.model_dump().items():
+            if name not in known:
+                raise document.error(("contrasts", str(index), role), f"no arm {name!r}; {suggest(name, known)}")
+            sides += [arm for own, arm in arms.items() if name in (own, families[own])]
+        if any(arm.reward.darling for arm in sides) and any(
+            arm.train.steps and not arm.train.is_supervised and arm.train.estimator != "dr_grpo" for arm in sides
+        ):
+            reason = f"{contrast.arm} against {contrast.baseline}: Darling's advantages are centred and not divided"
+            raise document.error(("contrasts", str(index)), f"{reason}, so both need train.advantage: dr_grpo")
+
+
+def _budget(arms: dict[str, Arm], document: Document) -> float | None:
+    """The study's one budget, after checking that every paid call can be counted against it."""
+    judges = {
+        (name, *key): judge
+        for name, arm in arms.items()
+        for key, judge in ((("judge",), arm.judge), (("eval", "judge"), arm.eval.judge))
+        if isinstance(judge, ApiJudgeConfig) and judge in api_judges(arm)
+    }
+    budget = next((judge.budget_usd for judge in judges.values() if judge.budget_usd is not None), None)
+    prices: dict[tuple[str, str], object] = {}
+    for (name, *key), judge in judges.items():
+        if judge.budget_usd not in (None, budget):
+            reason = f"a study has one budget, and another judge sets it to {budget}"
+            raise document.arm_error(name, (*key, "budget_usd"), reason)
+        if budget is not None and judge.prices is None:
+            reason = "budget_usd needs price_in and price_out to count by, on every API judge"
+            raise document.arm_error(name, (*key, "price_in"), reason)
+        if judge.prices and prices.setdefault((judge.source, judge.model), judge.prices) != judge.prices:
+            raise document.arm_error(name, (*key, "price_in"), f"{judge.model} has other prices elsewhere")
+    return budget
