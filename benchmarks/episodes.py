@@ -37,27 +37,28 @@ class FromScratch:
 
 
 def compare(folder: Path, turn_tokens: int) -> None:
-    from grpoflow.rollouts.build import build_sampler
-
     from grpoflow.engines.torch.engine import TorchEngine
     from grpoflow.models.fetch import fetch
     from grpoflow.models.loading import load_causal_lm
     from grpoflow.models.renderer import Renderer
+    from grpoflow.rollouts.sampler import Draw, Sampler, draw
     from grpoflow.study.load import load_study
+    from grpoflow.study.setups import Setup
     from grpoflow.tasks.env import seeded_entries
 
     task = {"env": f"{folder}/endless.py:Endless", "max_turn_tokens": turn_tokens, "max_episode_tokens": 1024}
     study = load_study(Path("config/treasure.yaml"), {"task": task})
     arm = study.arms["grpo"]
-    source, examples = fetch(arm.model), [entry.example for entry in seeded_entries(arm.task)][:PROBLEMS]
+    source, examples = fetch(arm.model), [entry.example for entry in seeded_entries(arm.task, False)][:PROBLEMS]
     engine, renderer = TorchEngine(load_causal_lm(source, arm.train), None, 64), Renderer(source, arm.task)
     seconds, tokens = [0.0, 0.0], [0, 0]
     with ExitStack() as stack:
-        samplers = [build_sampler(study, arm, each, renderer, stack, False) for each in (engine, FromScratch(engine))]
+        one = Sampler.of(study, Setup.of(arm), renderer, arm.train.group_size, arm.train, arm.engine.batch_size, stack)
+        samplers = [replace(one, engine=each) for each in (engine, FromScratch(engine))]
         for repeat in range(REPEATS + 1):
             for index, sampler in enumerate(samplers):
                 started = time.perf_counter()
-                groups = sampler.draw(examples, WeightsVersion(0), repeat)
+                groups = draw([Draw(sampler, examples, WeightsVersion(0), (repeat,))])[0].groups()
                 if repeat:  # the first is a warm-up
                     seconds[index] += time.perf_counter() - started
                     tokens[index] += sum(row.policy_tokens for group in groups for row in group.trajectories)

@@ -28,7 +28,7 @@ def delayed(work: Callable[..., Any]) -> Callable[..., Any]:
 
 def step_seconds(folder: Path, models: dict[str, Path], lag: int) -> float:
     """The mean time between two steps' records."""
-    from grpoflow.rollouts.sampler import GroupSampler
+    from grpoflow.train import collector
     from grpoflow.train.learner import Learner
     from harness import Project
     from mock_provider import KEY, MockProvider
@@ -36,7 +36,7 @@ def step_seconds(folder: Path, models: dict[str, Path], lag: int) -> float:
     with (
         MockProvider() as provider,
         patch.dict("os.environ", MOCK_JUDGE_KEY=KEY),
-        patch.object(GroupSampler, "draw", delayed(GroupSampler.draw)),
+        patch.object(collector, "draw", delayed(collector.draw)),
         patch.object(Learner, "update", delayed(Learner.update)),
     ):
         provider.delay = DELAY

@@ -72,7 +72,9 @@ def added_by(work: Callable[[], object], live: LiveTensors) -> int:
 
 
 def compare(label: str, folder: Path, model: str, tokens: int) -> None:
-    from grpoflow.train.attempt import Attempt
+    from grpoflow.cohort import Cohort
+    from grpoflow.train.collector import LocalCollector
+    from grpoflow.train.run import TrainingRun
 
     adapter, train = CASES[label]
     dtype = "bfloat16" if torch.cuda.is_available() else "float32"
@@ -83,8 +85,9 @@ def compare(label: str, folder: Path, model: str, tokens: int) -> None:
     mask = (False,) * tokens + (True,) * tokens
     rows = [Trajectory(tuple(range(row, row + 2 * tokens)), mask, (-9.0,) * tokens, 0) for row in range(ROWS)]
     batch = Batch(1, (ScoredGroup(RolloutGroup(None, rows), None, np.arange(ROWS) - 1.5),), 1)
-    with Attempt(arm, 42, None).components() as (run, _):
-        learner, engine = run.learner, run.collector.sampler.engine
+    with Cohort(arm.store, [(arm.name, 42)]) as cohort:
+        run = TrainingRun(cohort.members[0], None, cohort.shared, LocalCollector())
+        learner, engine = run.learner, run.requester.sampler.engine
         for _ in range(2):  # the first update makes the optimiser's state
             update = added_by(lambda: learner.update(learner.prepare(batch), 1), live)
         requests = [Request(rows[0].token_ids[:tokens], row) for row in range(ROWS)]

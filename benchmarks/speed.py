@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import Any
 
 import stock_trl
-from grpoflow.data.arrow import load_split
 from stock_trl import Metrics
 
+from grpoflow.cohort import Cohort
+from grpoflow.core.records import Batch, Sampling, WeightsVersion
 from grpoflow.models.fetch import fetch, pin
 from grpoflow.pipeline.prepare import prepare
 from grpoflow.store.layout import ArmStore, Store
@@ -67,19 +68,20 @@ def prepared(folder: Path, model: str, **changes: Any) -> ArmStore:
     (folder / "study.yaml").write_text(json.dumps(study))
     store = Store(load_study(folder / "study.yaml"))
     pin(store, model)
-    prepare(store, "e0")
+    prepare(store, store.arm("e0").setup)
     return store.arm("e0")
 
 
 def stock_steps(folder: Path, model: str, vllm: bool, sizes: Metrics = SIZES, seed: int = 42) -> list[Metrics]:
     from grpoflow.models.renderer import Renderer
-    from grpoflow.train.schedule import prompt_order
+    from grpoflow.train.schedule import PromptSchedule
 
     arm, source = prepared(folder, model), fetch(model)
-    examples, renderer = load_split(arm.store, "e0", "train"), Renderer(source, arm.config.task)
-    order = prompt_order(len(examples), seed, sizes["steps"], sizes["prompts_per_step"])
+    examples, renderer = arm.data.examples("train"), Renderer(source, arm.config.task)
+    schedule = PromptSchedule(examples, seed, arm.config.train.model_copy(update=sizes))
+    order = [each for step in range(sizes["steps"]) for each in schedule.prompts(Batch(step + 1), frozenset())]
     reward = load_named(f"{folder}/reward.py:variety", arm.store.study.code)
-    prompts = [renderer.messages(examples[row]) for row in order]
+    prompts = list(map(renderer.messages, order))
     return stock_trl.train(str(source.folder), prompts, reward, sizes, str(folder), vllm)
 
 
@@ -94,7 +96,8 @@ def our_steps(folder: Path, model: str, engine: Metrics, delay: float) -> list[M
     with MockProvider() as provider:
         provider.delay = delay
         arm = prepared(folder, model, engine=engine, judge=provider.judge(timeout=60.0), reward={"quality": 0})
-        train(arm, 42)
+        with Cohort(arm.store, [(arm.name, 42)]) as cohort:
+            train(cohort)
     return [step | {"tokens": step["tokens"] * arm.config.train.completions} for step in arm.run(42).history(4)]
 
 
@@ -103,14 +106,14 @@ def sampling(folder: Path, model: str, engine: Metrics | None) -> list[Metrics]:
     if engine:
         set_up_process()
     from grpoflow.adapters import build_adapter
-    from grpoflow.core.records import WeightsVersion
     from grpoflow.engines.torch.engine import TorchEngine
     from grpoflow.models.loading import load_causal_lm
     from grpoflow.models.renderer import Renderer
-    from grpoflow.rollouts.sampler import GroupSampler
+    from grpoflow.rollouts.episode import OneTurn
+    from grpoflow.rollouts.sampler import Draw, Sampler, draw
 
     arm, source = prepared(folder, model), fetch(model)
-    config, examples = arm.config, load_split(arm.store, "e0", "validation")[:EVALUATED_PROMPTS]
+    config, examples = arm.config, arm.data.examples("validation")[:EVALUATED_PROMPTS]
     policy, renderer = load_causal_lm(source, config.train), Renderer(source, config.task)
     if engine:
         adapter = build_adapter(config.adapter, None, {})
@@ -119,7 +122,8 @@ def sampling(folder: Path, model: str, engine: Metrics | None) -> list[Metrics]:
     for repeat in range(4):
         started, length = time.perf_counter(), config.train.max_tokens if repeat else 2
         if engine:
-            drawn = GroupSampler(ours, renderer, SAMPLES, length, 1.0).draw(examples, WeightsVersion(0), repeat)
+            sampler = Sampler(OneTurn(renderer, length), SAMPLES, Sampling(length, 1.0, renderer.stop_ids), ours)
+            drawn = draw([Draw(sampler, examples, WeightsVersion(0), (repeat,))])[0].groups()
             tokens = sum(row.policy_tokens for group in drawn for row in group.trajectories)
         else:
             tokens = stock_trl.generate(policy, renderer, renderer.render(examples), SAMPLES, length)

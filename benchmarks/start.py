@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from grpoflow.models.fetch import pin
 from grpoflow.pipeline.prepare import prepare
 from grpoflow.store.layout import Store
 from grpoflow.study.load import load_study
@@ -50,7 +51,9 @@ def prepare_rows(folder: Path, rows: int) -> tuple[float, float]:
         json.dumps({"model": MODEL, "results": str(folder), "task": task, "arms": {"e0": {}}})
     )
     started = time.perf_counter()
-    prepare(Store(load_study(folder / "study.yaml")), "e0")
+    store = Store(load_study(folder / "study.yaml"))
+    pin(store, MODEL)
+    prepare(store, store.arm("e0").setup)
     return time.perf_counter() - started, peak_memory_gb()
 
 

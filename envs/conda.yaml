@@ -16,6 +16,7 @@ dependencies:
       - langdetect==1.0.9
       - math-verify==0.9.0
       - numpy==2.3.5
+      - nvidia-ml-py==13.620.70
       - openai==3.76.1
       - openpyxl==3.1.5
       - peft==0.22.0

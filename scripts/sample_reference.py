@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 from grpoflow.config.settings import Arm
-from grpoflow.core.records import PASS, Policy, Request, Sampling
+from grpoflow.core.records import PASS, Request, Sampling, WeightsVersion
 from grpoflow.data.entries import Entry, read
 from grpoflow.data.splits import split_entries
 from grpoflow.data.tables import read_rows
@@ -40,7 +40,7 @@ def main() -> None:
     ]
     sampling = Sampling(ARM.train.max_tokens, ARM.train.temperature, renderer.stop_ids)
     with OUTPUT.open("w", encoding="utf-8") as file:
-        for sample in sorted(engine.generate(requests, Policy(0), sampling), key=lambda sample: sample.index):
+        for sample in sorted(engine.generate(requests, WeightsVersion(0), sampling), key=lambda sample: sample.index):
             prompt, story = examples[sample.index // SAMPLES].prompt, renderer.completion(sample)
             if gate(story, ARM.task.instruction(prompt), ARM.task.min_words, ARM.task.min_sentences) == PASS:
                 print(json.dumps({"prompt": prompt, "completion": story.answer, "source": ARM.model}), file=file)

@@ -7,10 +7,10 @@ from typing import Any, get_args
 from pydantic import BaseModel
 
 from grpoflow.config.adapters import AnyAdapterConfig
-from grpoflow.config.comparison import SeedRange
+from grpoflow.config.comparison import Contrast, SeedRange
 from grpoflow.config.evaluation import EvalConfig, SuiteConfig
 from grpoflow.config.judges import JudgeConfig
-from grpoflow.config.settings import Arm, Contrast, StudyFile
+from grpoflow.config.settings import Arm, StudyFile
 from grpoflow.config.tasks import AnyTaskConfig, FrozenConfig, HubData, SandboxConfig, TaskConfig
 from grpoflow.config.training import AdvantageConfig, TrainConfig
 

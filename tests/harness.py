@@ -22,6 +22,7 @@ from grpoflow.pipeline.grouping import Grouping
 from grpoflow.pipeline.jobs import STAGES, cohort_stage, work_through
 from grpoflow.pipeline.preflight import warn
 from grpoflow.pipeline.requests import Requests
+from grpoflow.pipeline.screening import splits_of
 from grpoflow.pipeline.survey import RUN_STAGES, Survey, preparations
 from grpoflow.pipeline.takeover import take_over
 from grpoflow.store.seals import Check
@@ -51,6 +52,13 @@ def is_alive_in(group, pid):
         process = psutil.Process(pid)
         return os.getpgid(pid) == group and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     return False
+
+
+def stored(project, *parts):
+    """The runs, samples and scores in a store, each file by its identity on disk, which a move leaves as it is."""
+    folders = (project.results / "store" / part for part in parts or ("runs", "samples", "scores"))
+    files = (path for folder in folders for path in folder.rglob("[!.]*") if path.name != "spec.json")
+    return {(path.stat().st_ino, path.stat().st_mtime_ns) for path in files if path.is_file()}
 
 
 def require(found, reason):
@@ -138,6 +146,11 @@ class Project:
     @property
     def store(self):
         return open_store(load_study(self.config))
+
+    def splits(self, screened=True):
+        """The first arm's data as `prepare` reads it."""
+        store = self.store
+        return splits_of(store, store.arm("e0").setup, screened)
 
     def start(self, program, *args, **options):
         command = [BIN / program, *map(str, args)]

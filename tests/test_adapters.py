@@ -229,7 +229,7 @@ def test_iterations_epochs_and_schedules(study):
         "mask_truncated": True,
     }
     study.edit(train=train | {"max_tokens": 24}, trl={"adam_beta1": 0.5}, eval={"select": "best"}).run()
-    batches = -(-study.store.arm("e0").prepared["counts"]["train"] // 2 // 4)
+    batches = -(-study.store.arm("e0").data.record["counts"]["train"] // 2 // 4)
     steps = study.sql("SELECT learning_rate, clip_ratio, sample_seconds FROM steps ORDER BY step")
     assert len(steps) == 2 * batches > 4
     assert study.sql("SELECT count(*), count(DISTINCT prompt_id), bool_and(step % 2 = 1) FROM rollouts") == [

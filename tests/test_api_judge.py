@@ -228,7 +228,7 @@ def test_a_second_opinion_and_a_new_rubric_without_resampling(project, provider,
 
     def made():
         return project.trained(), {
-            path: path.stat().st_mtime_ns for path in project.results.glob("store/samples/*.json")
+            path: path.stat().st_mtime_ns for path in project.results.glob("store/samples/*/samples.json")
         }
 
     before, qualities = made(), project.sql("SELECT quality FROM samples")

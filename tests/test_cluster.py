@@ -7,14 +7,17 @@ import re
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
+import pynvml
 import pytest
 import torch
 from safetensors.torch import load
 
 from grpoflow.config.engines import EngineConfig
-from grpoflow.engines.spec import ResolvedEngine, resolve_engine
+from grpoflow.engines.spec import resolve_engine
 from grpoflow.engines.vllm.engine import names_same_model
 from grpoflow.errors import UserError
 from grpoflow.store.formats import read_record
@@ -133,20 +136,21 @@ def test_a_claim_takes_only_free_gpus_and_gives_them_back(tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     ("gpu", "python", "rank", "expected"),
     [
-        (True, "sh", 12, ResolvedEngine("vllm", "there is a GPU, and vLLM can serve the adapter")),
-        (False, "sh", 12, ResolvedEngine("torch", "there is no GPU")),
-        (True, "no-such-vllm", 12, ResolvedEngine("torch", "vLLM is not installed")),
-        (True, "sh", 600, ResolvedEngine("torch", "vLLM serves ranks up to 512")),
+        (True, "sh", 12, ("vllm", "there is a GPU, and vLLM can serve the adapter")),
+        (False, "sh", 12, ("torch", "there is no GPU")),
+        (True, "no-such-vllm", 12, ("torch", "vLLM is not installed")),
+        (True, "sh", 600, ("torch", "vLLM serves ranks up to 512")),
     ],
 )
 def test_auto_says_which_engine_and_why(project, gpu, python, rank, expected):
     arm = project.edit(adapter={"rank": rank}).store.study.arms["e0"]
-    assert resolve_engine(EngineConfig(python=python), vllm_obstacle(arm), gpu) == expected
+    engine, reason = resolve_engine(EngineConfig(python=python), vllm_obstacle(arm), gpu)
+    assert (engine.kind, reason) == expected
 
 
 def test_auto_keeps_vllm_off_a_sharded_trainers_gpus(project):
     arm = project.edit(resources={"processes": 2, "shard": True}).store.study.arms["e0"]
-    assert resolve_engine(EngineConfig(python="sh"), auto_obstacle(arm), True).kind == "torch"
+    assert resolve_engine(EngineConfig(python="sh"), auto_obstacle(arm), True)[0].kind == "torch"
 
 
 def test_check_refuses_a_vllm_that_is_not_there(project, cli):
@@ -163,7 +167,7 @@ def test_a_run_saves_before_its_deadline_and_keeps_its_engine(project, twin, mon
     monkeypatch.delenv("SLURM_JOB_END_TIME")
     expected = twin.run("train").adapter()
     monkeypatch.setattr(
-        "grpoflow.train.attempt.resolve_engine", lambda *_: ResolvedEngine("vllm", "this node has a GPU")
+        "grpoflow.train.stage.resolve_engine", lambda *_: (EngineConfig(kind="vllm"), "this node has a GPU")
     )
     assert project.run("train").adapter() == expected
     assert project.outcome()["engine"] == "torch"
@@ -205,3 +209,19 @@ def test_a_tethered_process_and_its_children_end_with_a_killed_parent():
     finally:
         parent.kill()
     assert not psutil.wait_procs(family, timeout=10)[1]
+
+
+def test_the_gpus_are_those_that_the_driver_lists(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    driver = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": [80, 24].__getitem__,
+        "nvmlDeviceGetMemoryInfo": lambda size: SimpleNamespace(total=size * 2**30),
+    }
+    for name, function in driver.items():
+        monkeypatch.setattr(pynvml, name, function)
+    assert (gpus.visible(), gpus.memory_gb()) == (["0", "1"], 24)
+    monkeypatch.setattr(pynvml, "nvmlInit", Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)))
+    assert (gpus.visible(), gpus.memory_gb()) == ([], None)

@@ -3,13 +3,11 @@ import runpy
 
 import jsonschema
 import pytest
-from grpoflow.store.keys import Keys, prepare_key
 
 from grpoflow.errors import UserError
 from grpoflow.study.document import parse_yaml
 from grpoflow.study.load import load_study
 from grpoflow.study.passthrough import OWNED, PASSED
-from grpoflow.study.plan import eval_scorers
 from harness import ROOT
 
 BASE = "model: org/model\ntask: {kind: story, data: prompts.jsonl}\n"
@@ -54,7 +52,7 @@ def test_overlays_are_sparse_and_a_new_kind_replaces_its_block(load):
         "  b: {reward: {deviation: 0.5}, judge: {concurrency: 2}}\n  c: {judge: {kind: embedded}}\n"
     )
     a, b, c = study.arms.values()
-    assert (a.weights["deviation"], b.reward.deviation, b.reward.tau, b.train.learning_rate) == (0, 0.5, 3, 1e-5)
+    assert (a.reward_weights["deviation"], b.reward.deviation, b.reward.tau, b.train.learning_rate) == (0, 0.5, 3, 1e-5)
     assert (b.judge.model, b.judge.concurrency, c.judge.kind) == ("m", 2, "embedded")
     assert [(pair.arm, pair.baseline) for pair in study.contrasts] == [("b", "no"), ("c", "no")]
 
@@ -119,7 +117,7 @@ def test_a_file_as_windows_saves_it(load, encoding):
         (ARMS + "adapter: {kind: full}\nengine: {kind: vllm, sync: lora_swap}", "needs restart, in_place or transfer"),
         (ARMS + "adapter: {kind: full}\ntrain: {load_in_4bit: true}", "a full adapter leaves none"),
         (ARMS + "adapter: {kind: 'mine.py:Mine'}", "adapter.kind: mine.py: no such file"),
-        (ARMS + "train: {scale_rewards: none}", "train.scale_rewards: does nothing unless"),
+        (ARMS + "train: {scale_rewards: none}", "scale_rewards is train.advantage here"),
         (ARMS + "train: {epsilon_high: 0.28}", "train.epsilon_high: does nothing with iterations: 1"),
         (ARMS + "train: {loss_type: sapo, iterations: 5, epsilon: 0.1}", "does nothing with loss_type: sapo"),
         (ARMS + "train: {iterations: 2}", "train.save_every: must be a multiple of iterations"),
@@ -131,9 +129,13 @@ def test_a_file_as_windows_saves_it(load, encoding):
         (ARMS + "reward: {format: 1}", "reward.format: the story task has no such channel"),
         (ARMS + "reward: {darling: 1}", "reward.darling: needs train:"),
         (ARMS + "reward: {shuffle: true}", "reward.shuffle: does nothing"),
+        (ARMS + "train: {loss_type: cispo}", "train.loss_type: cispo gives the plain policy gradient unless"),
+        (ARMS + "eval: {temperature: 0}", "eval.temperature: 0 is greedy"),
+        (ARMS + "trl: {delta: 2.0}", "trl.delta: does nothing with iterations: 1"),
+        (ARMS + "reward: {same_idea: 0.5}", "reward.same_idea: does nothing unless darling is measured"),
         (
-            "arms: {a: {}, b: {reward: {darling: 1}, train: {aggregation: sum_then_normalize, scale_rewards: none}}}",
-            "both need train.scale_rewards: none",
+            "arms: {a: {}, b: {reward: {darling: 1}, train: {advantage: dr_grpo}}}",
+            "both need train.advantage: dr_grpo",
         ),
         (
             "arms: {e0: {}, b: {init_from: e00}}",
@@ -180,61 +182,6 @@ def test_a_faulty_rubric_is_refused(load, tmp_path, rubric, message):
     (tmp_path / "r.j2").write_text(rubric)
     with pytest.raises(UserError, match=message):
         load(BASE + ARMS + API + ", rubric: r.j2}")
-
-
-def keys_of(study):
-    arm = study.arms["e0"]
-    keys = Keys(study, arm, "rows", str, None)
-    samples = keys.samples("checkpoint", "validation")
-    return {
-        "prepare": prepare_key(study, arm),
-        "checkpoints": keys.checkpoints(42),
-        "run": keys.run(42),
-        "samples": samples,
-        "scores": keys.scores(samples, eval_scorers(arm)[""]),
-    }
-
-
-@pytest.mark.parametrize(
-    ("change", "renewed"),
-    [
-        ("{judge: {concurrency: 3, budget_usd: 9, price_in: 7, timeout: 5, api_key_env: OTHER}}", ""),
-        ("{resources: {threads: 1}, logging: {wandb: true}, train: {learning_rate: 0.0003, beta: 0}}", ""),
-        ("{train: {steps: 40}}", "run"),
-        ("{engine: {python: elsewhere, memory_share: 0.5}, resources: {processes: 2}}", ""),
-        ("{eval: {engine: {kind: vllm}}}", "samples scores"),
-        ("{reward: {deviation: 0.5}}", "checkpoints run"),
-        ("{eval: {samples: 6}}", "samples scores"),
-        ("{eval: {judge: {kind: api, model: second}}}", "scores"),
-        ("{judge: {model: other}}", "checkpoints run scores"),
-        ("{reward: {quality: 1}, adapter: {target_modules: all-linear}}", ""),
-        ("{train: {dtype: bfloat16}}", "checkpoints run samples scores"),
-        ("{trl: {adam_beta1: 0.5}}", "checkpoints run"),
-        ("{task: {min_words: 9}}", "checkpoints run scores"),
-        ("{task: {system: Be brief.}}", "prepare checkpoints run samples scores"),
-    ],
-)
-def test_a_key_changes_only_with_what_affects_its_stage(load, change, renewed):
-    before, after = (keys_of(load(f"{BASE}{API}}}\narms: {{e0: {arm}}}")) for arm in ("{}", change))
-    assert [stage for stage in before if before[stage] != after[stage]] == renewed.split()
-
-
-@pytest.mark.parametrize("setting", ["gold_list: parts", "decimal_comma: true"])
-def test_the_way_that_golds_are_read_is_in_the_key_of_the_splits(load, setting):
-    study = load(BASE.replace("story", "math") + f"arms: {{e0: {{}}, e1: {{task: {{{setting}}}}}}}")
-    assert prepare_key(study, study.arms["e0"]) != prepare_key(study, study.arms["e1"])
-
-
-def test_keys_stay_the_same_from_release_to_release(load, tmp_path):
-    """If these change, every stored run is orphaned. Only raising a stage's version may do that."""
-    (tmp_path / "r.j2").write_text("{{ completion }}")
-    assert keys_of(load(BASE + ARMS + API + ", rubric: r.j2}")) == {
-        "checkpoints": "e227f16527df36343306ff1e",
-        "prepare": "317df1a6909d3669aee28dce",
-        "run": "a478bfec7ae9690690229ffa",
-        "samples": "cef6faa972822068d5dfc51b",
-        "scores": "ffa3b82d4388cff960f14346",
-    }
 
 
 def test_a_sweep_makes_arms_whose_names_and_keys_outlast_a_new_value(load):

@@ -7,13 +7,11 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
-from grpoflow.data.arrow import arrow_folder
 
 from grpoflow.data.entries import example_of
 from grpoflow.data.rows import MAX_ROW_CHARS
 from grpoflow.data.tables import read_rows
 from grpoflow.errors import UserError
-from grpoflow.pipeline.prepare import arm_splits
 from harness import ROOT
 from tiny import PROMPTS
 
@@ -93,7 +91,7 @@ def test_a_chat_row_loses_its_answer_and_is_the_same_prompt_as_its_text(project)
     chat = [{"role": "system", "content": "old"}, {"role": "user", "content": "cat dog"}]
     answered = [*chat, {"role": "assistant", "content": "the answer"}]
     project.write_prompts([answered, str(answered), "Cat dog", *PROMPTS])
-    splits = arm_splits(project.store, "e0")
+    splits = project.splits()
     [kept] = [example for rows in splits.examples.values() for example in rows if example.messages]
     assert (kept.prompt, json.loads(kept.messages), len(splits.dropped)) == ("cat dog", chat, 2)
 
@@ -137,7 +135,7 @@ def test_faults_are_named_by_file_and_line(tmp_path, name, content, message):
 
 
 def split_of(project):
-    return {example.prompt: name for name, rows in arm_splits(project.store, "e0").examples.items() for example in rows}
+    return {example.prompt: name for name, rows in project.splits().examples.items() for example in rows}
 
 
 def test_a_prompt_keeps_its_split_when_the_file_grows_or_is_reordered(project):
@@ -149,7 +147,7 @@ def test_a_prompt_keeps_its_split_when_the_file_grows_or_is_reordered(project):
 
 def test_repeats_empties_and_long_prompts_are_dropped_and_named(project):
     project.write_prompts([*PROMPTS, f" {PROMPTS[0].upper()}  ", "", "cat " * 60])
-    splits = arm_splits(project.store, "e0")
+    splits = project.splits()
     assert sorted(example.prompt for rows in splits.examples.values() for example in rows) == sorted(PROMPTS)
     repeat, empty, long = splits.dropped
     assert ":61: dropped" in repeat
@@ -176,7 +174,7 @@ def test_three_prompts_are_the_fewest(project):
 
 
 def test_prepared_splits_open_in_datasets(project):
-    arrow = datasets.load_from_disk(arrow_folder(project.edit(task={"max_rows": 5}).prepare(), "e0"))
+    arrow = datasets.load_from_disk(project.edit(task={"max_rows": 5}).prepare().arm("e0").data.arrow.path)
     assert set(arrow) == {"train", "validation", "test"}
     assert arrow["train"].column_names == ["id", "prompt", "messages", "reference"]
     assert sum(map(len, arrow.values())) == 5

@@ -57,7 +57,7 @@ def test_a_game_is_learned_and_every_turn_is_in_the_tables(game):
 def test_keys_cover_the_environments_code_and_limits(game):
     def keys():
         arm = game.prepare().arm("e0")
-        return arm.keys.run(42), arm.keys.samples(None, "test")
+        return arm.run(42).spec.key, arm.samples_at(arm.run(42), 42, "test", 0).spec.key
 
     found = [keys()]
     game.edit(resources={"env_timeout": 5})

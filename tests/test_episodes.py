@@ -9,7 +9,6 @@ import pytest
 
 from grpoflow.environments import host, worker
 from grpoflow.errors import UserError
-from grpoflow.pipeline.screening import arm_splits
 from scripted import END
 
 ECHO = """
@@ -107,7 +106,7 @@ def test_named_rewards_are_summed_or_weighted(table):
 def test_seeds_never_overlap_and_rows_reach_reset(table):
     def seeds(**task):
         table.project.settings["task"] = {"kind": "env", "env": "game.py:Game", **task}
-        splits = arm_splits(table.project.edit().store, "e0").examples
+        splits = table.project.edit().splits().examples
         return [{json.loads(example.reference)["seed"] for example in rows} for rows in splits.values()]
 
     table.write(ECHO)

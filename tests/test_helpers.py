@@ -5,10 +5,9 @@ import os
 import sys
 
 import pytest
-from grpoflow.store.keys import Keys
 
 from grpoflow.errors import UserError
-from grpoflow.store.layout import Store
+from grpoflow.store.identity import Specs
 from grpoflow.study.imports import local_imports
 from grpoflow.study.load import load_study
 from grpoflow.system.usercode import call_named
@@ -43,7 +42,7 @@ def study_of(folder, *arms):
 
 
 def key(study, arm="e0"):
-    return Keys(study, study.arms[arm], "rows", str, None).run(42)
+    return Specs(study, str).run(arm, study.arms[arm], study.arms[arm].engine.resolved(False), "rows").key
 
 
 @pytest.mark.parametrize(
@@ -122,7 +121,7 @@ def test_opening_an_undeclared_file_is_warned_of_once(folder, caplog, body, warn
     write(folder, {"words.txt": "1", "declared.txt": "1", "computed.py": "", "r.py": f"def f():\n    {body}"})
     write(folder, {"reader.py": "def read():\n    return open('words.txt').read()"})
     study, noticed = study_of(folder, USES["reward"] % "r.py:f" + ", files: [declared.txt]"), []
-    with Store(study).watching("e0", noticed.append):
+    with study.watching("e0", noticed.append):
         for _ in range(2):
             call_named("r.py:f", study.code, {})
         (folder / "rows.jsonl").read_text()
@@ -136,7 +135,7 @@ def test_a_declared_file_that_changes_under_a_job_stops_it(folder):
     study = study_of(folder, USES["reward"] % "r.py:f" + ", files: w.txt")
 
     def job():
-        with Store(study).watching("e0"):
+        with study.watching("e0"):
             os.utime("w.txt")
             assert call_named("r.py:f", study.code, {}) == "moon"
             write(folder, {"w.txt": "kings"})

@@ -30,13 +30,13 @@ def test_twenty_kills_change_nothing(project, twin):
 
     for moment in MOMENTS:
         step = run.steps_done() + chance.randint(2, 4)
-        samples, scores = count("store/samples/*.json") + 2, count("store/scores/*.json") + 2
+        samples, scores = count("store/samples/*/samples.json") + 2, count("store/scores/*/scores.json") + 2
         drafts = set(project.results.glob(".study.duckdb*"))
         reached, within = {
             "sampling": (run.step_file(step).exists, 0.05),
             "saving": (run.step_file(step + step % 2).exists, 0.0),
-            "evaluating": (lambda n=samples: count("store/samples/*.json") >= n, 0.1),
-            "scoring": (lambda n=scores: count("store/scores/*.json") >= n, 0.1),
+            "evaluating": (lambda n=samples: count("store/samples/*/samples.json") >= n, 0.1),
+            "scoring": (lambda n=scores: count("store/scores/*/scores.json") >= n, 0.1),
             "database": (lambda old=drafts: set(project.results.glob(".study.duckdb*")) - old, 0.5),
         }[moment]
         with project.running() as controller:

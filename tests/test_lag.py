@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from grpoflow.errors import UserError
-from grpoflow.rollouts.sampler import GroupSampler
 from grpoflow.system.deadline import OutOfTime
+from grpoflow.train import collector
 from grpoflow.train.learner import Learner
 
 
@@ -34,26 +34,26 @@ def test_lag_keeps_its_schedule_is_not_taken_for_divergence_and_resumes_exactly(
 
 
 def test_the_next_batch_is_sampled_during_the_update(moon, monkeypatch):
-    sampling, updating, draw, update = threading.Event(), threading.Event(), GroupSampler.draw, Learner.update
+    sampling, updating, draw, update = threading.Event(), threading.Event(), collector.draw, Learner.update
 
-    def meet_in_draw(self, examples, policy, *occasion, **options):
-        if occasion[-1] == 2:
+    def meet_in_draw(draws):
+        if draws[0].occasion[-1] == 2:
             sampling.set()
             assert updating.wait(20)
-        return draw(self, examples, policy, *occasion, **options)
+        return draw(draws)
 
     def meet_in_update(*args):
         updating.set()
         assert sampling.wait(20)
         return update(*args)
 
-    monkeypatch.setattr(GroupSampler, "draw", meet_in_draw)
+    monkeypatch.setattr(collector, "draw", meet_in_draw)
     monkeypatch.setattr(Learner, "update", meet_in_update)
     assert moon.edit(train={"max_lag": 1, "steps": 2}).run("train").outcome()["status"] == "finished"
 
 
 def test_a_sampler_with_the_wrong_weights_is_still_caught(moon, monkeypatch):
-    monkeypatch.setattr("grpoflow.train.lookahead.copy_weights", lambda *_: None)
+    monkeypatch.setattr("grpoflow.train.requests.copy_weights", lambda *_: None)
     moon.edit(train={"max_lag": 1, "steps": 7, "learning_rate": 0.03}).run("train")
     assert "log-probabilities differ" in moon.outcome()["reason"]
 
@@ -71,7 +71,7 @@ def test_the_loss_corrects_for_the_lag(moon):
 
 
 @pytest.mark.parametrize(("body", "message"), [("time.sleep(5)", "reward_timeout"), ("1 / 0", "ZeroDivisionError")])
-def test_a_reward_that_hangs_or_raises_in_the_background_is_an_error(moon, body, message):
+def test_a_reward_that_hangs_or_raises_while_the_next_batch_is_sampled_is_an_error(moon, body, message):
     (moon.folder / "r.py").write_text(f"import time\ndef moon(completions, **_):\n    {body}")
     with pytest.raises(UserError, match=message):
         moon.edit(train={"max_lag": 1}, resources={"reward_timeout": 0.3}).run("train")

@@ -10,7 +10,6 @@ from grpoflow.data.entries import read
 from grpoflow.data.layouts import known_columns
 from grpoflow.data.tables import read_rows
 from grpoflow.errors import UserError
-from grpoflow.pipeline.screening import arm_splits
 from grpoflow.rewards.functions import DEMONSTRATION
 from grpoflow.tasks import reader_of
 
@@ -133,10 +132,12 @@ def test_tests_of_standard_input(rows_of, row):
 
 
 @pytest.mark.parametrize("second", ['Boards of 12"', "Nothing closes it", 'A "quoted" word'])
-def test_a_quote_that_opens_a_tsv_cell_swallows_no_row(rows_of, second):
-    questions = ['"Half of 8?', "Then", second, '"Ten" is what?']
-    table = "question\tanswer\n" + "".join(f"{question}\t1\n" for question in questions) + '"Two\nlines"\t1\n'
-    assert [prompt for prompt, _ in rows_of("math", table, "p.tsv")] == [*questions, "Two\nlines"]
+def test_a_stray_quote_in_a_tsv_cell_is_refused_and_swallows_no_row(rows_of, second):
+    questions = ["First", '"Half of 8?', "Then", second]
+    with pytest.raises(UserError, match=r"p\.tsv:3: .* must be enclosed"):
+        rows_of("math", "question\tanswer\n" + "".join(f"{question}\t1\n" for question in questions), "p.tsv")
+    table = f'question\tanswer\n"""Half of 8?"\t1\n{second}\t1\n"Two\nlines"\t1\n'
+    assert [prompt for prompt, _ in rows_of("math", table, "p.tsv")] == ['"Half of 8?', second, "Two\nlines"]
 
 
 def test_a_workbooks_numbers_have_no_exponent(rows_of, tmp_path):
@@ -160,7 +161,7 @@ def on_table(project, table):
 
 def test_a_spreadsheets_leftovers_are_counted_and_named(project):
     table = f"question;answer\n{SOUND}moon;2,5\ndoor;#N/A\nhome;#DIV/0!\n#REF!;4\nTotal:;8,5\n"
-    record = json.loads(on_table(project, table).prepare().splits("e0").read_text())
+    record = on_table(project, table).prepare().arm("e0").data.record
     assert sum(record["counts"].values()) == 4
     assert sorted(line.partition("p.csv:")[2][0] for line in record["dropped"]) == ["6", "7", "8", "9"]
     count, comma, _ = record["warnings"]
@@ -171,18 +172,16 @@ def test_a_spreadsheets_leftovers_are_counted_and_named(project):
 
 def test_equal_prompts_with_different_golds_are_told_from_repeats(project):
     table = "context;question;answer\nx;cat;1\nx;dog;2\nx;king;3\ny;cat;1.0\nz;cat;9\n"
-    splits = arm_splits(on_table(project, table).store, "e0")
+    splits = on_table(project, table).splits()
     assert ["a different answer" in line for line in splits.dropped] == [False, True]
     assert "1 dropped row had the prompt of another row and a different answer" in splits.summary[0]
     [unused] = splits.warnings
     assert "{prompt: [context, question]}" in unused
-    assert not arm_splits(project.edit(task={"columns": {"prompt": ["context", "question"]}}).store, "e0").dropped
+    assert not project.edit(task={"columns": {"prompt": ["context", "question"]}}).splits().dropped
 
 
 def test_a_prompt_in_the_models_own_unknown_template_is_named(project):
-    [dropped] = arm_splits(
-        on_table(project, f"question;answer\n{SOUND}<user> a <end> <assistant>;1\n").store, "e0"
-    ).dropped
+    [dropped] = on_table(project, f"question;answer\n{SOUND}<user> a <end> <assistant>;1\n").splits().dropped
     assert "holds <user>" in dropped
 
 

@@ -217,7 +217,7 @@ def test_every_trl_key_is_tested_below():
 @pytest.mark.parametrize("key", LOSS_KEYS)
 def test_a_trl_key_changes_the_gradient_as_it_does_in_stock_trl(moon, monkeypatch, tmp_path, key):
     (value, train), of_vllm = LOSS_KEYS[key], key.startswith("vllm")
-    monkeypatch.setattr("grpoflow.train.assembly.Learner", lambda *args: Learner(*args[:-1], not of_vllm))
+    monkeypatch.setattr("grpoflow.train.run.Learner", lambda *args: Learner(*args[:-1], not of_vllm))
     if key == "router_aux_loss_coef":
         moon.edit(model=str(tiny.make_policy(tmp_path / "experts", "mixtral")), adapter={"target_modules": ["v_proj"]})
     moon.edit(train={"iterations": 2, **train}, arms={"with": {"trl": {key: value}}})
@@ -282,6 +282,6 @@ def test_in_bfloat16_the_fast_paths_are_as_close_to_float32_as_the_plain_ones(mo
     monkeypatch.setattr("grpoflow.engines.torch.engine.can_fuse", lambda _: False)
     plain = Built(moon).stir()
     assert (fast.learner.logprobs.packs, plain.learner.logprobs.packs) == (True, False)
-    assert fast.run.collector.sampler.engine.path == ("general" if "position" in adapter else "fused")
+    assert fast.run.requester.sampler.engine.path == ("general" if "position" in adapter else "fused")
     for ours, theirs in zip(errors(fast), errors(plain), strict=True):
         assert 0 < ours < min(2 * theirs, 0.05)

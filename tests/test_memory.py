@@ -9,16 +9,17 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from grpoflow.train.assembly import _planned
 from transformers import AutoModelForCausalLM
 
 import tiny
-from grpoflow.engines.spec import EngineSpec, ResolvedEngine
+from grpoflow.engines.spec import EngineSpec
 from grpoflow.engines.vllm.server import VllmServer
 from grpoflow.models.fetch import fetch
 from grpoflow.planning.memory import MemoryPlan, plan_memory
 from grpoflow.planning.model_shape import ModelShape
+from grpoflow.planning.shared import Shared
 from grpoflow.system.machine import free_port
+from grpoflow.train.run import _planned
 
 #: The sizes in Qwen3-4B's `config.json`.
 QWEN3_4B = {
@@ -98,7 +99,7 @@ def test_a_jobs_plan_reaches_the_vllm_on_each_processs_own_gpu(project, arm, mon
     monkeypatch.setattr("grpoflow.engines.vllm.server.require_compiler", lambda _: None)
     for name, value in {"CUDA_VISIBLE_DEVICES": "4,6", "LOCAL_RANK": "1", "VLLM_CACHE_ROOT": project.folder}.items():
         monkeypatch.setenv(name, str(value))
-    planned, source = _planned(store, ResolvedEngine("vllm", "")), fetch(store.config.model)
+    planned, source = _planned(store, config, Shared()), fetch(store.config.model)
     spec = EngineSpec.of_policy(planned, source, None, None, None, project.folder / "log", project.folder / "scratch")
     with closing(VllmServer(planned.engine, spec)) as server:
         command, environment = server._command(source.folder, True), server._environment()

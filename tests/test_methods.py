@@ -108,7 +108,7 @@ def test_a_file_works_in_place_of_a_name_and_a_placebo_takes_its_baselines_algor
         ("train: {advantage: {kind: pass_at_k, k: 8}}", "must be below train.group_size"),
         ("train: {minibatches: 2, iterations: 5}", "cannot be combined with iterations"),
         ("train: {max_refills: 2}", "train.max_refills: does nothing unless train.drop_tied"),
-        ("train: {advantage: rloo, aggregation: sum_then_normalize}", "does nothing beside train.advantage"),
+        ("train: {aggregation: sum_then_normalize}", "aggregation is train.advantage here"),
         ("train: {loss_type: mine.py:reinforce, minibatches: 2, epsilon: 0.1}", "does nothing with loss_type"),
         ("reward: {overlong_share: 0.5}", "does nothing without a weight on overlong"),
         ("method: maxrl\nreward: {overlong: 1}", "maxrl needs rewards between 0 and 1"),

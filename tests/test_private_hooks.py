@@ -74,16 +74,6 @@ def test_torch_has_mkldnn_linear_pointwise_and_reorder_linear_weight():
     torch.testing.assert_close(torch.ops.mkldnn._linear_pointwise(x, reordered, None, "none", [], ""), x @ weight.T)
 
 
-def test_snakemake_calls_onstart_onerror_and_handle_error_through_their_private_names():
-    from snakemake.api import Workflow
-    from snakemake.scheduling.job_scheduler import JobScheduler
-
-    assert "self._onstart(" in inspect.getsource(Workflow.execute)
-    assert "self._onerror(" in inspect.getsource(Workflow.execute)
-    assert "self._handle_error(" in inspect.getsource(JobScheduler)
-    assert "job.restart_times > job.attempt - 1" in inspect.getsource(JobScheduler._handle_error)
-
-
 def test_the_slurm_executor_calls_query_job_status_through_its_module_and_leaves_preempted_jobs_running():
     import snakemake_executor_plugin_slurm as executor
 

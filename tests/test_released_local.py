@@ -10,7 +10,7 @@ import pytest
 
 import grpoflow
 from grpoflow.errors import UserError
-from harness import ROOT, Project
+from harness import ROOT, Project, stored
 
 
 @pytest.fixture
@@ -18,12 +18,8 @@ def study(tmp_path, monkeypatch):
     with tarfile.open(ROOT / "tests/released/9ec5183-local.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("grpoflow"), "propagate", True)
     return Project.existing(tmp_path)
-
-
-def stored(study, part):
-    paths = (study.results / "store" / part).rglob("[!.]*")
-    return {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
 
 
 def has_ended(study, arm):
@@ -32,15 +28,16 @@ def has_ended(study, arm):
 
 def test_it_keeps_its_splits_and_weights_is_scored_again_and_is_marked(study, monkeypatch, cli, capsys, caplog):
     assert "sums seed 42: trained under an older verifier and reader" in cli("status", "results")[1]
-    assert grpoflow.load("results/own/final")[0]
+    assert grpoflow.load("results/own/final", base="policy")[0]
     runs, samples, scores = (stored(study, part) for part in ("runs", "samples", "scores"))
-    monkeypatch.setattr("grpoflow.pipeline.prepare.arm_splits", lambda *_: pytest.fail("the data was read again"))
+    monkeypatch.setattr("grpoflow.pipeline.prepare.splits_of", lambda *_: pytest.fail("the data was read again"))
     Path("policy/NOTES.md").write_text("Added since.")
     Path("saved/notes.txt").write_text("Added since.")
     study.edit(train={"save_every": 4}, engine={"kind": "torch"}).update()
-    assert "reward.py depends on helper.py" in capsys.readouterr().err
+    assert "reward.py depends on helper.py" in caplog.text
+    capsys.readouterr()
     assert (stored(study, "runs"), stored(study, "samples")) == (runs, samples)
-    assert len(stored(study, "scores").items() - scores.items()) == 4  # those of `sums`: two steps on two splits
+    assert len(stored(study, "scores") - scores) == 4  # those of `sums`: two steps on two splits
     assert study.sql("SELECT arm, chosen_step, trained_under FROM runs") == [
         ("sums", 4, "older verifier and reader"),
         ("own", 4, None),
@@ -52,23 +49,21 @@ def test_it_keeps_its_splits_and_weights_is_scored_again_and_is_marked(study, mo
     study.settings["arms"] = {"sums": {}}
     assert "sums seed 42 is about to be extended" in cli("check", study.edit(train={"steps": 5}).config)[2]
     before = study.trained()
-    monkeypatch.setattr(logging.getLogger("grpoflow"), "propagate", True)
     study.run("train", "database")
     assert "extended from step 4, which it reached under an older verifier and reader" in caplog.text
     assert len(set(study.trained().values()) - set(before.values())) == 1
     assert study.sql("SELECT steps, trained_under FROM runs") == [(5, "older verifier and reader")]
 
 
-def test_helpers_are_adopted_once_and_declared_files_when_first_declared(study):
-    assert len(study.store.released.settle()) == 1
+def test_helpers_are_adopted_once_and_declared_files_when_first_seen(study, caplog):
     Path("words.txt").write_text("moon")
-    [warning] = study.edit(files="words.txt").store.released.settle()
+    study.settings["arms"]["own"]["files"] = "words.txt"
+    assert has_ended(study.edit(), "own")
+    [warning] = caplog.messages
     assert "helper.py, words.txt" in warning
-    assert has_ended(study, "own")
     for name in ("words.txt", "helper.py"):
         text = Path(name).read_text()
         Path(name).write_text(f"{text}\n# edited")
-        assert not study.store.released.settle()
         assert not has_ended(study, "own")
         Path(name).write_text(text)
     assert has_ended(study, "own")
@@ -80,7 +75,7 @@ def test_a_new_arm_with_the_same_text_and_another_helper_does_not_take_the_relea
     Path("b/helper.py").write_text("def count(text):\n    return 0")
     task = study.settings["arms"]["own"]["task"] | {"reward": "b/reward.py:moon"}
     study.settings["arms"] = {"b": {"task": task}} | study.settings["arms"]
-    study.edit().store.released.settle()
+    study.edit()
     assert (has_ended(study, "own"), has_ended(study, "b")) == (True, False)
 
 
@@ -104,4 +99,4 @@ def test_truncated_released_weights_are_not_published(study):
 def test_a_released_result_knows_its_base_by_the_pin_beside_it(study):
     Path("policy/generation_config.json").write_text("{}")
     with pytest.raises(UserError, match="are not those that it was trained from"):
-        grpoflow.load("results/own/final")
+        grpoflow.load("results/own/final", base="policy")

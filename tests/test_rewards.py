@@ -1,4 +1,4 @@
-"""The formulas of docs/methods.md, against its worked group."""
+"""The formulas of docs/story-rewards.md, against its worked group."""
 
 import numpy as np
 import pytest
@@ -10,15 +10,13 @@ from grpoflow.config.settings import Arm
 from grpoflow.core.records import Completion, Example, Group, GroupScore
 from grpoflow.rewards import diversity
 from grpoflow.stats.intervals import paired_interval
+from grpoflow.study.setups import Setup
 from grpoflow.tasks.base import Tools
 from grpoflow.tasks.story import StoryTask
 
 WORKED = np.array([[1, 0, 0], [1, 0, 0], [0.6, 0.8, 0], [0, 0, 1]])
 E1 = {"quality": 1.0, "deviation": 0.5, "coverage": 0.0}
 FAILED = "failed"
-
-
-CENTRED = {"aggregation": "sum_then_normalize", "scale_rewards": "none"}
 
 
 def arm_with(reward, **train):
@@ -40,7 +38,8 @@ def scored(qualities, embeddings=WORKED, arm=None):
 
     stories = [Completion(f"Storybook {row} begins", quality == FAILED) for row, quality in enumerate(qualities)]
     task = StoryTask(
-        arm or arm_with({}), Tools(Given(), lambda texts: embeddings[[int(text.split()[1]) for text in texts]])
+        Setup.of(arm or arm_with({})),
+        Tools(Given(), lambda texts: embeddings[[int(text.split()[1]) for text in texts]]),
     )
     return task.score([Group(Example("id", "prompt"), stories)], 1)[0]
 
@@ -96,16 +95,16 @@ def test_min_std_keeps_a_tiny_difference_tiny():
 
 
 @pytest.mark.parametrize(
-    ("scale", "expected"),
-    [("none", [-1, 1, -2, 2]), ("group", [-0.7071, 0.7071] * 2), ("batch", [-0.5222, 0.5222, -1.0444, 1.0444])],
+    ("estimator", "expected"),
+    [("dr_grpo", [-1, 1, -2, 2]), ("grpo", [-0.7071, 0.7071] * 2), ("lite_ppo", [-0.5222, 0.5222, -1.0444, 1.0444])],
 )
-def test_summing_first(scale, expected):
+def test_summing_first(estimator, expected):
     groups = [{"quality": np.array([0.0, 2.0])}, {"quality": np.array([0.0, 4.0])}]
-    np.testing.assert_allclose(gdpo(groups, {}, **CENTRED | {"scale_rewards": scale}), expected, atol=1e-4)
+    np.testing.assert_allclose(gdpo(groups, {}, advantage=estimator), expected, atol=1e-4)
 
 
 def test_darling_multiplies_quality_by_the_rarity_of_the_idea():
-    arm = arm_with({"quality": 0, "darling": 1, "same_idea": 0.9}, **CENTRED)
+    arm = arm_with({"quality": 0, "darling": 1, "same_idea": 0.9}, advantage="dr_grpo")
     score = scored([8, 6, 7, 4], arm=arm)
     close(score.channels["darling"], [8 * 2 / 3, 4, 7, 4])
     close(advantages([score], arm), score.channels["darling"] - 61 / 12)

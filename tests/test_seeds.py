@@ -226,8 +226,8 @@ def test_one_command_adds_seeds_past_a_failed_one_and_the_next_has_nothing_to_do
     (moon.folder / "flaky.py").write_text(
         "import os\n"
         "def moon(completions, trainer_state, **_):\n"
-        "    from grpoflow.system import turns\n"
-        "    assert turns.current() != ('flaky', 2) or os.environ.get('MENDED'), 'a bad seed'\n"
+        "    from grpoflow.system.workspace import Workspace\n"
+        "    assert Workspace.current.name != 'flaky seed 2' or os.environ.get('MENDED'), 'a bad seed'\n"
         "    return [c.split()[:2].count('moon') for c in completions]"
     )
     arms = {"same": {}, "flaky": {"task": {"reward": "flaky.py:moon"}, "train": {"learning_rate": 0.011}}}

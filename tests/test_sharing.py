@@ -4,18 +4,17 @@ import json
 import logging
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 
+from grpoflow.cohort import Cohort
 from grpoflow.engines.torch import grouped
 from grpoflow.models import loading
 from grpoflow.pipeline.grouping import Grouping
 from grpoflow.planning.memory import MemoryPlan, most_runs
 from grpoflow.planning.model_shape import ModelShape
-from grpoflow.system import turns
 from grpoflow.system.deadline import Deadline, Interrupted
 from grpoflow.train.learner import Learner
 from harness import wait_for
@@ -107,37 +106,45 @@ def test_each_run_has_its_own_modules_and_random_numbers(moon):
     moon.settings["arms"] = {name: {"task": {"reward": f"{name}/r.py:score"}} for name in "ab"}
     moon.edit(seeds=[1, 2], train={"steps": 3}, eval={"every": 4}, resources=SHARED)
     found = []
-    for results, jobs in (("apart", [[run] for run in moon.store.study.runs]), ("together", None)):
+    for results in ("apart", "together"):
         moon.results = moon.folder / results
-        moon.edit(results=str(moon.results)).prepare()
-        for runs in jobs or [moon.store.study.runs]:  # in turns even when alone, so that each loads its modules anew
-            turns.take_turns({run: lambda run=run: moon.stage("train", *run) for run in runs})
+        moon.edit(results=str(moon.results))
+        moon.run("train") if results == "apart" else moon.share("train")
         found.append([[step["rollouts"] for step in moon.records(*run)] for run in moon.store.study.runs])
     assert found[0] == found[1]
 
 
-def test_identical_work_is_done_once_and_a_slow_judge_holds_up_only_its_own_run(project, provider, monkeypatch):
-    slow = provider.judge(concurrency=4) | {"model": "slow"}
-    arms = {"slow": {"judge": slow}, "e0": {}, "e1": {"reward": {"deviation": 0.5}}}
-    project.settings["arms"] = arms
-    project.edit(judge=provider.judge(concurrency=32), train={"steps": 2, "beta": 0.02}, resources=SHARED)
-    others = [project.prepare().arm(name).run(42) for name in ("e0", "e1")]
-    passes, references = spy(monkeypatch, Learner, "_without_gradient"), 1 + 3
+def test_identical_work_is_done_once(project, provider, monkeypatch):
     from grpoflow.judge.provider import Provider
 
-    ask, asked = Provider.ask, []
-
-    def held_up(self, body):
-        asked.append(json.dumps(body))
-        if body["model"] == "slow" and others[0].saved_steps():  # after the trial story
-            wait_for(lambda: all(run.outcome.exists() for run in others), 60)
-        return ask(self, body)
-
-    monkeypatch.setattr(Provider, "ask", held_up)
+    arms = {"other": {"judge": {"model": "other"}}, "e0": {}, "e1": {"reward": {"deviation": 0.5}}}
+    project.edit(arms=arms, judge=provider.judge(concurrency=32), train={"steps": 2, "beta": 0.02}, resources=SHARED)
+    passes, asked = spy(monkeypatch, Learner, "_without_gradient"), spy(monkeypatch, Provider, "ask")
     project.share("train")
     assert [project.outcome(arm)["status"] for arm in arms] == ["finished"] * 3
-    assert len(asked) == len(set(asked))
-    assert len(passes) == references
+    assert len(asked) == len({json.dumps(body) for _, body in asked})
+    assert len(passes) == 1 + 3  # the three runs have the same first batch
+
+
+def test_runs_with_lag_and_with_episodes_share_a_job_and_train_as_they_would_alone(game, monkeypatch):
+    one_turn = {"kind": "custom", "data": str(game.data), "reward": "r.py:moon", "system": None}
+    (game.folder / "r.py").write_text("def moon(completions, **_):\n    return [c.count('moon') for c in completions]")
+    lagged = {"train": {"max_lag": 1}}
+    arms = {"lagged": lagged, "plain": {"task": one_turn}, "later": {"task": one_turn, "train": {"max_lag": 2}}}
+    game.edit(arms=arms, train={"steps": 4, "group_size": 4}, resources=SHARED)
+    assert len(Grouping(game.store, None).jobs(game.store.study.runs)) == 1
+    batches = spy(monkeypatch, grouped, "decode")
+    game.share("train")
+    assert max(len({row.adapter for row in rows}) for _, rows, _ in batches) > 1
+    together = [
+        (game.adapter(*run), [step["rollouts"] for step in game.records(*run)]) for run in game.store.study.runs
+    ]
+    assert [row["policy_version"] for step in game.records("lagged") for row in step["rollouts"][:1]] == [0, 0, 1, 2]
+    game.results = game.folder / "alone"
+    game.edit(results=str(game.results)).run("train")
+    for run, (weights, rollouts) in zip(game.store.study.runs, together, strict=True):
+        assert [step["rollouts"] for step in game.records(*run)] == rollouts
+        torch.testing.assert_close(load(game.adapter(*run)), load(weights), atol=1e-4, rtol=0)
 
 
 def test_runs_that_ran_out_of_time_resume_in_another_grouping(moon, monkeypatch, caplog):
@@ -188,43 +195,14 @@ def test_auto_fills_the_memory_and_leaves_no_core_idle(project):
     assert MemoryPlan(LLAMA_8B, arm, 80, "torch", counts[1] + 1).faults
 
 
-def test_a_pool_divides_its_time_by_the_size_of_each_result_and_fails_only_one_order():
-    def work(orders):
-        time.sleep(0.2)
-        yield from ((number, order or ValueError("no size")) for number, order in enumerate(orders))
-
-    pool, seconds = turns.Pool(work, float), {}
-
-    def run(size):
-        began = turns.clock()
-        try:
-            assert list(pool.results(size)) == [size]
-        except ValueError:
-            seconds[size] = None
-        else:
-            seconds[size] = turns.clock() - began
-
-    turns.take_turns({size: lambda size=size: run(size) for size in (1, 0, 9)})
-    assert seconds[0] is None
-    assert seconds[9] > 0.17 > seconds[1]
-
-
-def test_an_interrupt_unwinds_the_runs_that_wait():
+def test_an_interrupt_closes_what_every_run_holds(moon):
     closed = []
-
-    def wait(future):
-        try:
-            list(turns.as_completed([future]))
-        finally:
-            closed.append(True)
-
-    def interrupt():
-        raise KeyboardInterrupt
-
-    with ThreadPoolExecutor() as threads, pytest.raises(KeyboardInterrupt):
-        turns.take_turns({"a": lambda: wait(threads.submit(wait_for, lambda: closed, 5)), "b": interrupt})
-    assert closed
-    assert not turns.names()
+    with pytest.raises(KeyboardInterrupt), Cohort(moon.store, [("e0", 1), ("e0", 2)]) as cohort:  # noqa: PT012
+        for member in cohort.members:
+            member.stack.callback(closed.append, member.seed)
+        with cohort.members[0].working():
+            raise KeyboardInterrupt
+    assert closed == [1, 2]
 
 
 @pytest.mark.processes
@@ -236,7 +214,7 @@ def test_the_workflow_trains_only_what_is_needed_and_outlasts_a_failed_run_and_a
     arms = {"e1": {"train": {"learning_rate": 0.02}}, "bad": {"task": {"reward": "bad.py:moon"}}}
     moon.edit(seeds=[1, 2], arms=arms, resources=SHARED, train={"steps": 12}, eval={"every": 12})
     with moon.running(moon.results / "e1/final", moon.results / "e0/seed-2/final"):
-        wait_for(lambda: moon.store.is_ready("e1"))
+        wait_for(lambda: moon.store.arm("e1").is_ready)
         wait_for(moon.store.arm("e1").run(1).step_file(3).exists)
     assert trained((moon.folder / "background.log").read_text()) == ["e0 seed 2", "e1 seed 1"]
 

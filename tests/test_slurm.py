@@ -132,7 +132,7 @@ def test_a_study_with_a_cancelled_job_ends_like_a_local_one(cluster, study, twin
             train={"steps": 40, "learning_rate": 0.003}, eval={"every": 40}, arms={"e1": {"reward": {"deviation": 0.5}}}
         )
     with study.running(*PROFILE, "--set-resources", "train:slurm_partition=gpu", "train:runtime=20") as controller:
-        wait_for(lambda: study.store.is_ready("e1"), 300)
+        wait_for(lambda: study.store.arm("e1").is_ready, 300)
         wait_for(study.store.arm("e1").run(42).step_file(9).exists, 300)
         [victim] = [job[0] for job in jobs() if "train" in job[4] and "e1" in job[4]]
         slurm("scancel", victim)

@@ -66,7 +66,7 @@ def costly(study, *parts):
     return {
         path.relative_to(study.folder): path.stat().st_mtime_ns
         for path in paths
-        if path.is_file() and path.name[0] != "."
+        if path.is_file() and path.name[0] != "." and path.name != "spec.json"
     }
 
 
@@ -181,7 +181,7 @@ def test_a_moved_study_loads_starts_and_reports_without_training(study, tmp_path
     sent = shutil.copytree("results/e0/final", tmp_path / "mail/deep/sent")
     moved = Project.existing(study.folder.rename(tmp_path / "moved"))
     monkeypatch.chdir(tmp_path / "mail")
-    assert torch.equal(grpoflow.load(moved.results / "e0/final")[0](ids).logits, expected)
+    assert torch.equal(grpoflow.load(moved.results / "e0/final", base=moved.folder / "policy")[0](ids).logits, expected)
     assert torch.equal(grpoflow.load(sent, base=moved.folder / "policy")[0](ids).logits, expected)
     with pytest.raises(UserError, match="that folder is gone; name the right folder as base"):
         grpoflow.load(sent)
@@ -214,7 +214,7 @@ HARMS = {
     "emptied": lambda path: os.truncate(path, 0),
     "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
 }
-RUN = "store/runs/*/4"
+RUN = "store/runs/*/*"
 #: Each kind of stored file, and the steps that are trained again once one is lost.
 KINDS = {
     "store/models/*.json": [],
@@ -228,10 +228,12 @@ KINDS = {
     f"{RUN}/checkpoints/00000[02]/weights/*": [],
     f"{RUN}/checkpoints/*/checkpoint.json": [],
     f"{RUN}/checkpoints/000004/state/*": [],
-    "store/samples/[!.]*": [],
-    "store/scores/[!.]*": [],
+    "store/samples/*/samples.json": [],
+    "store/scores/*/scores.json": [],
     "store/**/.*.seal": [],
-    "store/stamps/*": [],
+    f"{RUN}/spec.json": [],
+    "store/database/spec.json": [],
+    "e0/seed-42/spec.json": [],
     "store/study.json": [],
     "e0/seed-42/final/[!R]*": [],
     "e0/seed-42/run.json": [],
@@ -318,7 +320,7 @@ def test_a_failed_write_names_the_file_and_the_systems_cause(tmp_path):
     try:
         with pytest.raises(UserError, match=r"state\.pt could not be written: File too large"):  # noqa: SIM117
             with staged(tmp_path / "state.pt") as draft:
-                torch.save(torch.zeros(3 * 10**6), draft)
+                draft.write_bytes(bytes(2 * 10**7))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)

@@ -6,8 +6,6 @@ import shutil
 import pytest
 
 from grpoflow.core.records import Completion, Group
-from grpoflow.pipeline.prepare import arm_splits
-from grpoflow.study.plan import eval_metrics
 from grpoflow.tasks.base import Tools
 from grpoflow.tasks.checked import build_checker, pass_at_k
 from grpoflow.tasks.promptops import PromptopsTask
@@ -99,7 +97,7 @@ def test_a_row_that_cannot_be_read_is_refused_before_any_job(cli, project, kind,
 
 def test_a_gold_answer_that_nothing_could_match_is_dropped(project):
     rows = [{"problem": prompt, "answer": "" if index == 1 else "007"} for index, prompt in enumerate(PROMPTS)]
-    [dropped] = arm_splits(project.task("math", rows).store, "e0").dropped
+    [dropped] = project.task("math", rows).splits().dropped
     assert ":2: dropped" in dropped
     assert "empty" in dropped
 
@@ -143,13 +141,13 @@ def test_any_task_can_add_a_judge_and_diversity(project):
     assert error < 1e-9
     assert 0 < judged == project.sql("SELECT count(*) FROM judge_calls WHERE stage = 'train'")[0][0]
     measured = {name for (name,) in project.sql("SELECT metric FROM metrics")}
-    assert {"accuracy", "quality", "deviation"} < measured == eval_metrics(project.store.study.arms["e0"])
+    assert {"accuracy", "quality", "deviation"} < measured == project.store.arm("e0").setup.metrics
 
 
 def test_promptops_rewards_the_frozen_models_answer_and_counts_leaks(project):
     rows = [{"type": "math", "question": prompt, "answer": "13"} for prompt in PROMPTS]
     store = project.task("promptops", rows, brief_words=4).store
-    arm, example = store.study.arms["e0"], arm_splits(store, "e0").examples["train"][0]
+    arm, example = store.arm("e0").setup, project.splits().examples["train"][0]
     answers = {"Use tags.": "<answer>13</answer>", "Just say that it is 13 and stop.": "#### 13", None: "12"}
 
     def respond(items):
@@ -227,7 +225,7 @@ def test_editing_a_reward_retrains_and_a_slip_is_caught_without_running_it(proje
 
 def test_the_shipped_promptops_rows_are_read(project):
     project.edit(task={"kind": "promptops", "data": str(ROOT / "data/promptops.jsonl")})
-    splits = arm_splits(project.store, "e0", screened=False)
+    splits = project.splits(screened=False)
     assert (sum(map(len, splits.examples.values())), splits.dropped) == (36, [])
 
 
@@ -244,8 +242,6 @@ def test_the_shipped_promptops_rows_are_read(project):
     ],
 )
 def test_the_published_files_are_read_whole(project, shared, kind, files, rows):
-    splits = arm_splits(
-        project.edit(task={"kind": kind, "data": [str(shared / name) for name in files]}).store, "e0", False
-    )
+    splits = project.edit(task={"kind": kind, "data": [str(shared / name) for name in files]}).splits(screened=False)
     assert sum(map(len, splits.examples.values())) + len(splits.dropped) == rows
     assert all("the same prompt as" in line for line in splits.dropped)

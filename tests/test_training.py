@@ -11,6 +11,8 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from grpoflow.config.settings import GuardrailConfig
+from grpoflow.config.training import TrainConfig
+from grpoflow.core.records import Batch, Example
 from grpoflow.engines.torch.engine import TorchEngine
 from grpoflow.errors import UserError
 from grpoflow.judge import Caller, build_judge
@@ -18,7 +20,7 @@ from grpoflow.train import guardrail
 from grpoflow.train.head import head_logprobs
 from grpoflow.train.learner import Learner
 from grpoflow.train.onednn import use_onednn
-from grpoflow.train.schedule import prompt_order
+from grpoflow.train.schedule import PromptSchedule
 from stock import PATHS, Built, rows_of, train_by
 from tiny import PROMPTS
 
@@ -87,7 +89,7 @@ def test_arms_share_their_first_rollouts_and_then_part(project):
     assert e0[0] == e1[0]
     assert project.adapter("e1") != project.adapter("e0") == project.adapter("same")
     assert project.sql("SELECT DISTINCT estimate FROM contrasts WHERE arm = 'same'") == [(0,)]
-    assert len(list(project.results.glob("store/samples/*.json"))) == (1 + 2 * 2) + (1 + 2)
+    assert len(list(project.results.glob("store/samples/*/samples.json"))) == (1 + 2 * 2) + (1 + 2)
 
 
 @pytest.mark.parametrize(("path", "shift"), [*((path, 0) for path in PATHS), ("packed", 0.5), ("packed", -5)])
@@ -102,7 +104,7 @@ def test_the_gradient_is_the_advantage_weighted_log_likelihood_of_judged_rows(pr
     arm = project.prepare().arm("e0")
     judge = build_judge(arm.store, arm.config.judge, Caller("test"))
     monkeypatch.setattr(judge, "rate", lambda items, step, rate=judge.rate: [None, *rate(items, step)[1:]])
-    monkeypatch.setattr("grpoflow.train.assembly.Learner", lambda *args: Learner(*args[:-1], shares_weights=not shift))
+    monkeypatch.setattr("grpoflow.train.run.Learner", lambda *args: Learner(*args[:-1], shares_weights=not shift))
     built = Built(project, judge=judge)
     batch = built.first_batch()
     advantages = np.concatenate([group.advantages for group in batch.groups])
@@ -154,7 +156,7 @@ def test_keep_thins_weights_and_only_the_last_two_keep_the_optimiser(project):
     project.edit(train={"steps": 7, "save_every": 1, "keep": 3}, eval={"every": 3}).run("train")
     run = project.store.arm("e0").run(42)
     assert run.saved_steps() == [0, 3, 6, 7]
-    assert [step for step in run.saved_steps() if (run.state(step) / "optimizer.pt").exists()] == [6, 7]
+    assert [step for step in run.saved_steps() if (run.trainer_state(step) / "optimizer.pt").exists()] == [6, 7]
 
 
 @pytest.mark.parametrize("learning_rate", [1e30, 1e6, 10.0])
@@ -225,10 +227,15 @@ def test_tied_groups_warn_and_do_not_stop(project, caplog, monkeypatch):
 
 
 def test_each_epoch_is_a_new_shuffle_without_repeats():
-    order = prompt_order(7, seed=1, steps=6, per_step=2)
+    def prompts(seed):
+        examples = [Example(str(row), "") for row in range(7)]
+        schedule = PromptSchedule(examples, seed, TrainConfig(prompts_per_step=2))
+        return [example.id for step in range(1, 7) for example in schedule.prompts(Batch(step), frozenset())]
+
+    order = prompts(1)
     assert len(set(order[:6])) == len(set(order[6:])) == 6
     assert order[:6] != order[6:]
-    assert prompt_order(7, 1, 4, 2) == order[:8] != prompt_order(7, 2, 4, 2)
+    assert prompts(1) == order != prompts(2)
 
 
 def test_too_few_prompts_for_a_step(project):

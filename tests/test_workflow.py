@@ -67,7 +67,7 @@ def test_a_study_runs_and_only_what_changed_reruns(project):
     assert planned(project, "--config", "train={learning_rate: 1e-3}") >= {"train", "report"}
     assert files(project) == before
 
-    min(project.results.glob("store/scores/*.json")).write_text("")
+    min(project.results.glob("store/scores/*/scores.json")).write_text("")
     project.store.report.write_text("")
     assert planned(project) == {"score", "database", "report", "all"}
 
@@ -142,7 +142,7 @@ def test_a_killed_run_carries_on_and_a_second_controller_is_refused(project, twi
     project.run("sample", "score")
     assert len(early) >= 4
     assert early == {path: path.stat().st_mtime_ns for path in early}
-    assert len(list(project.results.glob("store/samples/*.json"))) == 8 + 2
+    assert len(list(project.results.glob("store/samples/*/samples.json"))) == 8 + 2
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ executor: slurm
 jobs: 50
 latency-wait: 60
 
-# A job that is preempted or runs out of time is submitted again. One that has failed for good, or has
-# saved nothing in three attempts, is not.
+# A job that is preempted or runs out of time is submitted again. A run's own error is not retried, and the
+# runs of a job that has saved nothing in three attempts fail.
 retries: 1000
 
 # Uncomment on a cluster that keeps no accounting database.

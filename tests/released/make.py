@@ -7,7 +7,6 @@ It writes `COMMIT.json`, the release's public surface, and `COMMIT.tar.xz`, a st
 are in a Hub cache inside the folder, and every path is relative, so that the folder works wherever it is unpacked.
 """
 
-import ast
 import json
 import os
 import re
@@ -43,12 +42,6 @@ KILLED = {"killed": {"reward": {"deviation": 0.5}, "train": {"warmup_steps": 3}}
 
 def surface():
     package = Path(grpoflow.__file__).parent
-    names = {}
-    for path in sorted(set(package.rglob("*.py")) - set(package.glob("bundle/**/*.py"))):
-        module = ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__")
-        body = ast.parse(path.read_text()).body
-        found = [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-        names[module] = [name for name in found if not name.startswith("_")]
     rules = "".join(path.read_text() for path in sorted(grpoflow.BUNDLE.glob("rules/*.smk")))
     return {
         "schema": StudyFile.model_json_schema(),
@@ -59,7 +52,6 @@ def surface():
         },
         "rules": re.findall(r"^rule (\w+):", rules, re.MULTILINE),
         "make": re.search(r"\.PHONY: (.*)", (package.parents[1] / "Makefile").read_text())[1].split(),
-        "definitions": {module: found for module, found in names.items() if found},
     }
 
 

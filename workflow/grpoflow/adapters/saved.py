@@ -42,27 +42,23 @@ def load_policy(folder: Path, settings: TrainConfig, base: Pretrained | None = N
 
 
 def find_base(folder: Path, manifest: Manifest, given: str | None) -> Pretrained:
-    """A result's base model: the `given` one, or the one that it names, or one that was moved together with it."""
+    """A result's base model: the `given` one, or the one that it names."""
     named = Path(manifest.model)
     if given and not Path(given).is_dir():
         return fetch(given)
     if not given and (manifest.revision or not (named.is_absolute() or named.is_dir())):
         return fetch(manifest.model, manifest.revision)
-    tails = [Path(*named.parts[start:]) for start in range(1, len(named.parts))]
-    moved = [above / tail for above in folder.resolve().parents for tail in tails]
-    places = [Path(given)] if given else dict.fromkeys([named, *moved])
-    found = [place for place in places if (place / "config.json").is_file()]
-    for place in found:
-        same = is_base_of(folder, manifest, place)
-        if same is None:
-            log.warning("%s is taken for the base model of %s, though no hash shows it to be the same", place, folder)
-        if same is not False:
-            return fetch(str(place))
-    if given and not found:
+    place = Path(given or named)
+    is_there = (place / "config.json").is_file()
+    if given and not is_there:
         raise UserError(f"{given} is not a model's folder: it has no config.json")
-    cause = f"the files in {found[0]} are not those that it was trained from" if found else "that folder is gone"
-    advice = "name the right folder as base in grpoflow.load, or as --base in grpoflow export"
-    raise UserError(f"{folder} was trained from the model in {named}, and {cause}; {advice}")
+    if (same := is_there and is_base_of(folder, manifest, place)) is False:
+        cause = f"the files in {place} are not those that it was trained from" if is_there else "that folder is gone"
+        advice = "name the right folder as base in grpoflow.load, or as --base in grpoflow export"
+        raise UserError(f"{folder} was trained from the model in {named}, and {cause}; {advice}")
+    if same is None:
+        log.warning("%s is taken for the base model of %s, though no hash shows it to be the same", place, folder)
+    return fetch(str(place))
 
 
 def load(folder: Path, trust_remote_code: bool, dtype: str | None = None, base: str | None = None) -> tuple[Any, Any]:

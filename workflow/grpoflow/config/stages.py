@@ -1,4 +1,4 @@
-"""How a setting declares the stages whose results it changes. `store/specs.py` makes each stage's key from that."""
+"""How a setting declares the stages whose results it changes. `store/spec.py` makes each stage's key from that."""
 
 from dataclasses import dataclass
 from enum import Flag, auto

@@ -115,7 +115,7 @@ class TrainConfig(Block):
     iterations: int = Field(1, ge=1)
     """Optimiser steps on each batch. Above 1, all but the first are off-policy."""
     max_lag: int = Field(0, ge=0, le=16)
-    """Sample and score this many batches ahead of the one being learned from, with weights that many steps old."""
+    """Sample this many batches ahead of the one being learned from, with weights that many steps old."""
     epsilon: float | None = Field(None, gt=0)
     """PPO's clipping range: the ratio of a token's new to its old probability is clipped to [1 - `epsilon`, 1 +
     `epsilon_high`]. Unset: 0.2."""

@@ -1,8 +1,7 @@
-"""The records of a CSV or TSV file. Many TSV files are written without quoting, and a cell may open with a quote."""
+"""The records of a CSV or TSV file."""
 
 import csv
 import logging
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,49 +9,27 @@ from grpoflow.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_QUOTING = 'a cell that opens with a quotation mark must be enclosed in them, with its own doubled ("""Ten"" is what?")'
+
 
 def records(
     path: Path, lines: Iterator[str], first: int, delimiter: str, width: int, spaced: bool
 ) -> Iterator[tuple[str, list[str]]]:
     """The place and cells of each record. `first` is the number of the first line, and `width` that of the columns."""
-    again: deque[str] = deque()
-    taken: list[str] = []
-
-    def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(lines, ""):
-            taken.append(line)
-            yield line
-
-    def is_whole(line: str) -> bool:
-        return line.count(delimiter) == width - 1
-
-    number, warned, reader = first, False, None
-    while True:
-        reader = reader or csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        taken.clear()
-        try:
-            cells, fault = next(reader), None
-        except StopIteration:
-            return
-        except csv.Error as error:
-            cells, fault = [], error
-        # The quoted cell has run over a line that is a whole row by itself.
-        swallows = len(taken) > 1 and is_whole(taken[0]) and is_whole(taken[-1]) and not taken[-1].startswith("\t")
-        doubt = None
-        if delimiter == "\t" and is_whole(taken[0]) and (fault or (width > 1 and (swallows or len(cells) < width))):
-            if not fault or len(taken) > 1:
-                doubt = "a cell opens with a quotation mark that does not enclose it, so the line is read as it stands"
-            again.extendleft(reversed(taken[1:]))
-            del taken[1:]
-            cells, reader = taken[0].rstrip("\r\n").split("\t"), None
-        elif fault:
-            raise UserError(f"{path}:{number}: not valid CSV ({fault}); check this row's quotation marks")
-        elif swallows and all(map(is_whole, taken)) and (delimiter != "," or (width > 1 and len(taken) > 2)):
-            doubt = (
-                f"a quoted cell runs to line {number + len(taken) - 1}; if these are separate rows, remove its quote"
-            )
-        if doubt and not warned:
-            log.warning("%s:%d: %s (only a file's first such line is named)", path, number, doubt)
-            warned = True
-        yield f"{path}:{number}", cells
-        number += len(taken)
+    reader, number, warned = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), first, False
+    try:
+        for cells in reader:
+            last = first + reader.line_num - 1
+            # A stray quote swallows the rows up to the next one, so each of the record's lines has a row's delimiters.
+            own = delimiter.join(cells).split("\n")
+            if len(own) > 1 and all(line.count(delimiter) == width - 1 for line in own):
+                doubt = f"{path}:{number}: a quoted cell runs to line {last}, over lines that look like separate rows"
+                if delimiter == "\t" and width > 1:
+                    raise UserError(f"{doubt}; {_QUOTING}")
+                if not warned and (delimiter != "," or (width > 1 and len(own) > 2)):
+                    log.warning("%s; if they are, remove its quote (only a file's first such line is named)", doubt)
+                    warned = True
+            yield f"{path}:{number}", cells
+            number = last + 1
+    except csv.Error as error:
+        raise UserError(f"{path}:{number}: not valid CSV ({error}); {_QUOTING}") from None

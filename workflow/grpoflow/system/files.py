@@ -37,32 +37,23 @@ def staged(path: Path, durable: bool = True) -> Iterator[Path]:
         raise
     except Exception as error:
         log.debug("writing %s failed", path, exc_info=True)
-        raise _write_error(path, draft, error) from error
+        raise _write_error(path, error) from error
     finally:
         with suppress(OSError):  # whatever stopped the write can stop this too, and must not hide that error
             remove(draft)
 
 
-def _write_error(path: Path, draft: Path, error: Exception) -> UserError:
-    """Torch, safetensors and DuckDB each word a failed write in their own way, so the system is asked for the cause."""
-    cause = error if isinstance(error, OSError) and error.errno else _refusal_to_grow(draft) or error
-    number = cause.errno if isinstance(cause, OSError) else None
+def _write_error(path: Path, error: Exception) -> UserError:
+    """Torch, safetensors and DuckDB give no errno for a failed write, so the free space is looked at too."""
+    number = error.errno if isinstance(error, OSError) else None
     if number in (errno.ENOSPC, errno.EDQUOT) or shutil.disk_usage(path.parent).free < _LEAST_FREE_BYTES:
         return UserError(f"{path}: the disk is full; what was saved before is intact; make room and repeat the command")
-    reason = describe(cause) if number else f"{type(cause).__name__}: {' '.join(str(cause).split()):.300}"
+    reason = (
+        describe(error)
+        if isinstance(error, OSError)
+        else f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+    )
     return UserError(f"{path} could not be written: {reason}; what was saved before is intact")
-
-
-def _refusal_to_grow(draft: Path) -> OSError | None:
-    """The system's error on adding to the largest file of a draft, if it gives one."""
-    try:
-        files = [path for path in (draft, *draft.rglob("*")) if path.is_file() and path.stat().st_nlink == 1]
-        if files:
-            with max(files, key=lambda path: path.stat().st_size).open("ab") as file:
-                file.write(bytes(_LEAST_FREE_BYTES))
-    except OSError as error:
-        return error
-    return None
 
 
 def remove(path: Path) -> None:

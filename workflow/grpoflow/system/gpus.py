@@ -3,14 +3,13 @@
 import itertools
 import logging
 import os
-import shutil
 import socket
-import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import pynvml
 from filelock import FileLock, Timeout
 
 log = logging.getLogger(__name__)
@@ -25,19 +24,30 @@ def visible() -> list[str]:
     """The NVIDIA GPUs that this process may use."""
     if _VISIBLE in os.environ:
         return [name for name in os.environ[_VISIBLE].split(",") if name not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False).stdout
-    return [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+    with _driver() as count:
+        return [str(index) for index in range(count)]
 
 
 def memory_gb() -> float | None:
     """The size of this machine's smallest GPU in GiB, if it has any that this process may use."""
-    if not (visible() and shutil.which("nvidia-smi")):
-        return None
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    sizes = subprocess.run(query, capture_output=True, text=True, check=False).stdout.split()
-    return min((int(size) / 1024 for size in sizes if size.isdigit()), default=None)
+    with _driver() as count, suppress(pynvml.NVMLError):  # a GPU in MIG mode or with unified memory gives no size
+        devices = map(pynvml.nvmlDeviceGetHandleByIndex, range(count if visible() else 0))
+        return min((pynvml.nvmlDeviceGetMemoryInfo(device).total / 2**30 for device in devices), default=None)
+    return None
+
+
+@contextmanager
+def _driver() -> Iterator[int]:
+    """Open NVML and yield the number of GPUs. Unlike CUDA, it can be asked before a process has chosen its devices."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:  # the machine has no driver
+        yield 0
+        return
+    try:
+        yield pynvml.nvmlDeviceGetCount()
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def allocated() -> bool:
