@@ -122,7 +122,8 @@ def test_a_refill_samples_the_missing_prompts_up_to_its_limit(tied_rounds, asked
     arm = arm_with(prompts_per_step=3, drop_tied=True, max_refills=3)
     schedule = PromptSchedule([Example(str(index), "") for index in range(20)], 42, arm.train)
     batch, rounds = Batch(1), []
-    while prompts := schedule.prompts(batch, frozenset()):
+    while not schedule.is_full(batch):
+        prompts = schedule.prompts(batch, frozenset())
         tied = [batch.rounds < tied_rounds and bool(batch.rounds or index) for index in range(len(prompts))]
         batch = selected(arm, [score_of([flag, 1, 1, 1]) for flag in tied], batch, prompts)
         rounds.append(prompts)

@@ -58,7 +58,7 @@ def test_a_provider_that_bills_and_never_answers_fails_before_the_policy_loads(p
     project.edit(judge=provider.judge()).prepare()
     output = project.snakemake(ok=False)
     assert "got no verdict" in output
-    assert "engine:" not in output
+    assert "training by the" not in output
     assert "Traceback" not in output
     assert not project.store.database.exists()
     spent = cost(project)

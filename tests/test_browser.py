@@ -7,6 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from grpoflow.pipeline.survey import Survey
 from grpoflow.pipeline.takeover import take_over
 from grpoflow.report.page import write_report
 from harness import ROOT, require
@@ -183,7 +184,7 @@ def test_a_trained_study_is_reported_partly_and_whole_with_none_of_its_paths(vis
     (project.folder / "r.py").write_text("def broken(**_):\n    return open(__file__ + '.txt')")
     arms = {"e1": {"reward": {"deviation": 0.5}}, "bad": {"task": {"reward": f"{project.folder}/r.py:broken"}}}
     project.edit(arms=arms, train={"steps": 2}, resources={"runs_per_job": 4})
-    take_over(project.store)
+    take_over(project.store, Survey(project.store))
     project.share("train", "sample", "score")
     assert "is partial. 2 of the 3 runs" in cli("report", project.config)[1]
     page = visit(project.store.report, viewport={"width": 375, "height": 800})

@@ -117,7 +117,7 @@ def test_a_file_as_windows_saves_it(load, encoding):
         (ARMS + "adapter: {kind: full}\nengine: {kind: vllm, sync: lora_swap}", "needs restart, in_place or transfer"),
         (ARMS + "adapter: {kind: full}\ntrain: {load_in_4bit: true}", "a full adapter leaves none"),
         (ARMS + "adapter: {kind: 'mine.py:Mine'}", "adapter.kind: mine.py: no such file"),
-        (ARMS + "train: {scale_rewards: none}", "scale_rewards is train.advantage here"),
+        (ARMS + "train: {scale_rewards: none}", "use train.advantage: gdpo for"),
         (ARMS + "train: {epsilon_high: 0.28}", "train.epsilon_high: does nothing with iterations: 1"),
         (ARMS + "train: {loss_type: sapo, iterations: 5, epsilon: 0.1}", "does nothing with loss_type: sapo"),
         (ARMS + "train: {iterations: 2}", "train.save_every: must be a multiple of iterations"),

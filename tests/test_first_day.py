@@ -129,10 +129,10 @@ def test_two_studies_claim_gpus_in_one_place(project, twin, monkeypatch):
     cards, taken = f"GPU-{os.getpid()}a,GPU-{os.getpid()}b", []
     monkeypatch.setattr(jobs.gpus, "CLAIMS", project.folder.parent)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", cards)
-    with jobs._gpus(project.store, "train", [("e0", 42)], ["e0", "42"]):
+    with jobs._gpus(project.store, "train", "e0.seed-42", [("e0", 42)]):
         taken.append(os.environ["CUDA_VISIBLE_DEVICES"])
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", cards)
-        with jobs._gpus(twin.store, "train", [("e0", 42)], ["e0", "42"]):
+        with jobs._gpus(twin.store, "train", "e0.seed-42", [("e0", 42)]):
             taken.append(os.environ["CUDA_VISIBLE_DEVICES"])
     assert taken == cards.split(",")
 

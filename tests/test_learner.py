@@ -256,7 +256,7 @@ def test_the_trl_keys_that_set_up_the_process(moon, monkeypatch):
         built.learner.update(batch, step)
     assert seen == ["tf32 True", "determinism", "emptied", "emptied"]
 
-    arm = moon.edit(trl={"ddp_bucket_cap_mb": 7}).store.study.arms["e0"]
+    arm = moon.edit(trl={"ddp_bucket_cap_mb": 7}, resources={"processes": 2}).store.study.arms["e0"]
     monkeypatch.setattr("grpoflow.train.distributed.size", lambda: 2)
     monkeypatch.setattr("grpoflow.train.learner.DistributedDataParallel", lambda _, **options: seen.append(options))
     Learner(built.model, built.tokenizer, arm, 42, {}, None, True)

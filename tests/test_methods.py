@@ -108,7 +108,7 @@ def test_a_file_works_in_place_of_a_name_and_a_placebo_takes_its_baselines_algor
         ("train: {advantage: {kind: pass_at_k, k: 8}}", "must be below train.group_size"),
         ("train: {minibatches: 2, iterations: 5}", "cannot be combined with iterations"),
         ("train: {max_refills: 2}", "train.max_refills: does nothing unless train.drop_tied"),
-        ("train: {aggregation: sum_then_normalize}", "aggregation is train.advantage here"),
+        ("train: {aggregation: sum_then_normalize}", "use train.advantage: gdpo for"),
         ("train: {loss_type: mine.py:reinforce, minibatches: 2, epsilon: 0.1}", "does nothing with loss_type"),
         ("reward: {overlong_share: 0.5}", "does nothing without a weight on overlong"),
         ("method: maxrl\nreward: {overlong: 1}", "maxrl needs rewards between 0 and 1"),
@@ -122,12 +122,6 @@ def test_a_file_works_in_place_of_a_name_and_a_placebo_takes_its_baselines_algor
 def test_a_mistake_is_refused_with_its_reason(load, text, message):
     with pytest.raises(UserError, match=re.escape(message)):
         load(text + "\narms: {a: {}}")
-
-
-@pytest.mark.parametrize("text", ["trl: {importance_sampling_level: sequence}", "train: {loss_type: cispo}"])
-def test_an_idle_setting_that_the_first_release_accepted_only_warns(load, text):
-    [warning] = load(text + "\narms: {a: {}}").warnings
-    assert "minibatches" in warning
 
 
 def test_check_prints_each_arms_changes_and_tries_the_users_loss(project, cli):

@@ -67,9 +67,9 @@ def test_a_rebuilt_database_has_every_released_table_column_and_value(study, pro
         columns = "SELECT table_name, column_name, data_type FROM duckdb_columns() WHERE database_name = ?"
         released = db.execute(columns, ["old"]).fetchall()
         assert set(released) <= set(db.execute(columns, ["study"]).fetchall())
-        # `study` holds the settings, which have since grown.
+        # `study` holds the settings, which have since grown, and a run's `key` is now the hash of its spec.
         for table in {table for table, _, _ in released} - {"study"}:
-            names = ", ".join(f'"{column}"' for own, column, _ in released if own == table)
+            names = ", ".join(f'"{column}"' for own, column, _ in released if own == table and column != "key")
             theirs, ours = (
                 db.execute(f"SELECT {names} FROM {at}.main.{table} ORDER BY ALL").fetchall() for at in ("old", "study")
             )

@@ -31,6 +31,7 @@ def test_it_keeps_its_splits_and_weights_is_scored_again_and_is_marked(study, mo
     assert grpoflow.load("results/own/final", base="policy")[0]
     runs, samples, scores = (stored(study, part) for part in ("runs", "samples", "scores"))
     monkeypatch.setattr("grpoflow.pipeline.prepare.splits_of", lambda *_: pytest.fail("the data was read again"))
+    monkeypatch.setattr(logging.getLogger("grpoflow"), "propagate", True)  # a command turns it off
     Path("policy/NOTES.md").write_text("Added since.")
     Path("saved/notes.txt").write_text("Added since.")
     study.edit(train={"save_every": 4}, engine={"kind": "torch"}).update()
@@ -49,6 +50,7 @@ def test_it_keeps_its_splits_and_weights_is_scored_again_and_is_marked(study, mo
     study.settings["arms"] = {"sums": {}}
     assert "sums seed 42 is about to be extended" in cli("check", study.edit(train={"steps": 5}).config)[2]
     before = study.trained()
+    monkeypatch.setattr(logging.getLogger("grpoflow"), "propagate", True)
     study.run("train", "database")
     assert "extended from step 4, which it reached under an older verifier and reader" in caplog.text
     assert len(set(study.trained().values()) - set(before.values())) == 1

@@ -33,7 +33,7 @@ def everything(study):
 
 
 def test_a_removed_setting_is_refused_with_what_to_write_and_the_results_still_open(released, cli):
-    with pytest.raises(UserError, match=r"aggregation is train\.advantage here"):
+    with pytest.raises(UserError, match=r"use train\.advantage: gdpo for"):
         released.update()
     before = everything(released)
     assert cli("status", "results")[1].count("finished") == len(released.settings["arms"])

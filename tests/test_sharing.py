@@ -132,6 +132,7 @@ def test_runs_with_lag_and_with_episodes_share_a_job_and_train_as_they_would_alo
     lagged = {"train": {"max_lag": 1}}
     arms = {"lagged": lagged, "plain": {"task": one_turn}, "later": {"task": one_turn, "train": {"max_lag": 2}}}
     game.edit(arms=arms, train={"steps": 4, "group_size": 4}, resources=SHARED)
+    game.edit(eval={"suites": {"game": {"task": game.settings["task"]}}})  # so that all arms' jobs get the same keys
     assert len(Grouping(game.store, None).jobs(game.store.study.runs)) == 1
     batches = spy(monkeypatch, grouped, "decode")
     game.share("train")

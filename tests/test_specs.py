@@ -11,6 +11,7 @@ from grpoflow.config.settings import Arm, StudyFile
 from grpoflow.config.stages import TRAIN, Before
 from grpoflow.config.training import TrainConfig
 from grpoflow.errors import UserError
+from grpoflow.pipeline.preflight import preflight
 from grpoflow.store.identity import Specs
 from grpoflow.store.spec import Spec, declaration, declared
 from grpoflow.study.load import load_study
@@ -31,6 +32,7 @@ def keys(tmp_path, monkeypatch):
     """The key of each stage, for an arm as a study file gives it."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "one"}\n')
+    (tmp_path / "m.py").write_text("def letters(completions, **_): ...")
     (tmp_path / "r.j2").write_text("{{ completion }}")
 
     def keys(text):
@@ -66,6 +68,9 @@ def test_every_setting_of_an_arm_declares_its_stage():
         ("{resources: {threads: 1}, logging: {wandb: true}}", ""),
         ("{engine: {python: elsewhere, memory_share: 0.5}, resources: {processes: 2}}", ""),
         ("{train: {gradient_checkpointing: true}}", ""),
+        ("{eval: {metrics: [m.py:letters], kl: true, every: 5}, task: {reward_format: messages}}", ""),
+        ("{eval: {suites: {more: {task: {kind: math, data: prompts.jsonl}}}}}", ""),
+        ("{eval: {embedder: org/second}}", "scores"),
         ("{train: {steps: 40}}", "run"),
         ("{reward: {deviation: 0.5}}", "run"),
         ("{trl: {adam_beta1: 0.5}}", "run"),
@@ -90,7 +95,7 @@ def test_a_key_changes_only_with_what_affects_its_stage(keys, change, renewed):
         ("{}", "{train: {learning_rate: 0.0003, beta: 0, advantage: gdpo}, engine: {kind: torch, sync: shared}}"),
         ("{}", "{reward: {quality: 1}, adapter: {target_modules: all-linear}}"),
         ("{train: {advantage: grpo}}", "{train: {advantage: {kind: grpo}}}"),
-        ("{method: rloo}", "{train: {advantage: rloo, loss_type: grpo, average_over: sequence_sum}}"),
+        ("{method: rloo}", "{train: {advantage: rloo, loss_type: grpo, average_over: completions}}"),
         ("{train: {minibatches: 2}}", "{train: {minibatches: 2, epsilon: 0.2, epsilon_high: 0.2}}"),
     ],
 )
@@ -106,7 +111,12 @@ def test_the_way_that_golds_are_read_is_in_the_key_of_the_splits(keys, setting):
 
 def test_keys_stay_the_same_from_release_to_release(keys):
     """These change only with a default or a stage's version. Any other change orphans every stored run."""
-    assert keys("{}") == {}
+    assert keys("{}") == {
+        "prepare": "1670590b50e83cbfa0fefcd6",
+        "run": "7fba9b5eeadd082142f94b76",
+        "samples": "bcc68366bbe8ad2bb2173bc5",
+        "scores": "cc6b3397ea79b76105c3f834",
+    }
 
 
 def test_a_new_setting_changes_no_key_at_the_value_that_stored_runs_had():
@@ -169,15 +179,14 @@ def test_a_changed_default_stops_before_any_job_and_gives_both_lines(moon, cli, 
     before = stored(moon)
     change_default("learning_rate", 7e-4)
     with pytest.raises(UserError, match=r"default of train\.learning_rate from 3e-4 to 7e-4") as refusal:
-        moon.update()
+        preflight(moon.store, False)
     assert "to keep the runs:  train: {learning_rate: 3e-4}" in str(refusal.value)
     assert "to train them anew:  train: {learning_rate: 7e-4}" in str(refusal.value)
     assert "The workflow would stop" in cli("status", moon.config)[1]
     assert cli("check", moon.config)[0] == 2
-    assert "train" not in moon.edit(train={"learning_rate": 3e-4}).update()
-    assert stored(moon) == before
-    assert "train" in moon.edit(train={"learning_rate": 7e-4}).update()
-    assert before < stored(moon)
+    for rate, retrains in ((3e-4, False), (7e-4, True)):
+        preflight(moon.edit(train={"learning_rate": rate}).store, False)
+        assert ("train" in moon.update(), before < stored(moon)) == (retrains, retrains)
 
 
 @pytest.mark.parametrize("length", ["trainer_state.max_steps", "getattr(trainer_state, 'max_' + 'steps')"])

@@ -250,7 +250,9 @@ def test_each_kind_of_stored_file_is_deleted_emptied_and_truncated_in_turn(study
             path, before = chance.choice(sorted(study.results.glob(kind))), study.trained()
             saved = path.read_bytes(), path.stat().st_mtime_ns
             harm(path)
-            ran = study.update(until_database=kind == "study.duckdb" or name == "truncated")
+            ran = study.update(
+                until_database=kind in ("study.duckdb", "store/database/spec.json") or name == "truncated"
+            )
             assert newly_trained(study, before) == retrained, (kind, name)
             if "database" in ran:
                 assert result(study) == expected, (kind, name)
@@ -265,7 +267,8 @@ def test_each_kind_of_stored_file_is_deleted_emptied_and_truncated_in_turn(study
 @pytest.mark.parametrize(
     ("lost", "retrained"),
     [
-        (["checkpoints/000004"], [3, 4]),
+        (["checkpoints/000004"], []),
+        (["checkpoints/000004", "../../../../e0"], [3, 4]),
         (["checkpoints"], [1, 2, 3, 4]),
         (["checkpoints/000000", "../../../samples"], []),
         (["checkpoints/000002", "../../../samples"], [1, 2, 3, 4]),
@@ -331,7 +334,7 @@ def test_status_says_when_a_run_has_gone_quiet(study, cli):
     run = study.store.arm("e0").run(42)
     for path in (run.outcome, run.step_file(4)):
         path.unlink()
-    for path in (run.step_file(3), run.beginning, run.attempt_mark):
+    for path in (run.step_file(3), run.beginning.path, run.attempt_mark):
         os.utime(path, (time.time() - 600,) * 2)
     with lease(run.family):
         stuck = cli("status", study.config)[1]

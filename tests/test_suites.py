@@ -47,7 +47,7 @@ def test_metrics_and_suites_are_added_to_finished_runs(study):
     study.edit(arms={"e1": {"reward": {"deviation": 0.5}}}).update()
     trained, calls = study.trained(), study.sql("SELECT count(*) FROM judge_calls")
 
-    assert study.edit(eval={"metrics": ["m.py:letters", "m.py:level_of"]}).update() == {"score", "database"}
+    assert study.edit(eval={"metrics": ["m.py:letters", "m.py:level_of"]}).update() == {"prepare", "score", "database"}
     for table in ("samples", "test_samples"):
         wrong = (
             f"FROM {table} JOIN prompts USING (prompt_id) WHERE (letters, level_of) != (len(completion), len(prompt))"
@@ -56,7 +56,7 @@ def test_metrics_and_suites_are_added_to_finished_runs(study):
 
     suites = {"greedy": suite(temperature=0, samples=1, max_tokens=5), "free": suite(samples=3, kl=False)}
     study.edit(eval={"suites": suites}, comparison={"metric": "free/letters", "quality_metric": "greedy/kl"})
-    assert study.update() == {"sample", "score", "database"}
+    assert study.update() == {"prepare", "sample", "score", "database"}
     assert (study.trained(), study.sql("SELECT count(*) FROM judge_calls")) == (trained, calls)
     assert study.sql(
         "SELECT suite, count(*), max(tokens) <= 5, min(level_of) FROM test_samples WHERE arm = 'e1' AND step = 2 "

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -146,7 +147,8 @@ def test_a_shortened_run_takes_an_existing_checkpoint(project):
 def test_a_torn_checkpoint_falls_back_to_the_one_before(project):
     whole, before = project.run("train").adapter(), project.trained()
     run = project.store.arm("e0").run(42)
-    run.outcome.unlink()
+    run.reopen()
+    shutil.rmtree(project.results / "e0")
     (run.weights(4) / "adapter_model.safetensors").write_bytes(whole[:100])
     assert project.run("train").adapter() == whole
     assert sorted(int(path.stem) for path, time in project.trained().items() if time != before[path]) == [3, 4]

@@ -25,7 +25,8 @@ def trained_arms(output):
 
 def planned(project, *args):
     """The rules that a dry run would run."""
-    return set(re.findall(r"^(?:local)?rule (\w+):", project.snakemake("--dry-run", *args), re.MULTILINE))
+    found = re.findall(r"^(?:local)?rule (\w+):", project.snakemake("--dry-run", *args), re.MULTILINE)
+    return set(found) - {"begin", "scored"}  # they only pass work on
 
 
 def files(project):
@@ -127,7 +128,7 @@ def test_a_killed_run_carries_on_and_a_second_controller_is_refused(project, twi
         assert re.search(r"e0 +42 +running +\d+/40 +[\d.]+ +0:\d\d:\d\d", cli("status", project.config)[1])
         assert re.search(r"e0 +42 +validation +6 ", cli("evaluate", project.config)[1])
     assert "interrupted" in cli("status", project.config)[1]
-    early = {path: path.stat().st_mtime_ns for path in project.results.glob("store/s[ac][mo][pr]*/*.json")}
+    early = {path: path.stat().st_mtime_ns for path in project.results.glob("store/s[ac][mo][pr]*/*/s[ac]*.json")}
 
     saving = run.checkpoint(14).parent
     with project.running(target):
@@ -188,9 +189,9 @@ def test_a_configfile_replaces_the_default_study(project):
 
 def test_jobs_stay_within_the_machine(project):
     """Each job asks for more than half of the memory, so no two may run at once."""
-    project.edit(arms={"same": {}}, resources={"threads": 1, "memory_gb": 1e6}).run("train")
-    output = project.snakemake("--forcerun", "train", "--until", "train")
-    assert re.findall(r"Execute (\d+) jobs", output) == ["1", "1"]
+    project.edit(arms={"same": {}}, resources={"threads": 1, "memory_gb": 1e6}, train={"steps": 0}).prepare()
+    output = project.snakemake("--until", "train")
+    assert re.findall(r"Execute (\d+) jobs", output) == ["1", "1", "1"]  # `begin`, and each run's `train`
     project.edit(resources={"threads": 512})
     assert int(re.search(r"threads: (\d+)|$", project.snakemake("--dry-run"))[1] or 1) == min(8, machine.cores())
 

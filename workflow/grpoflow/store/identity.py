@@ -183,6 +183,8 @@ def _episodes(setup: Setup) -> Entries:
 
 def _scoring(setup: Setup) -> Entries:
     settings: Entries = {f"task.reward.{name}": weight for name, weight in setup.task.reward_channels.items()}
+    if not setup.task.reward_functions:  # it then serves `eval.metrics` alone
+        settings["task.reward_format"] = None
     if setup.uses_judge and isinstance(setup.judge, ApiJudgeConfig):
         settings["judge.provider"] = setup.judge.source
     return settings

@@ -186,12 +186,15 @@ def _with_helpers(earlier: Study, study: Study) -> Study:
     ]
     starts = {name: own for name, own in study.starts.items() if earlier.data_digests.get(name) in own.former_ids}
     helpers = {file: study.helpers[file] for file in same}
-    changes = {
+    changes: dict[str, Any] = {
         "helpers": earlier.helpers | helpers,
         "starts": earlier.starts | starts,
         "common_store": study.common_store,
     }
-    return earlier.model_copy(update=changes | {"code": study.code | earlier.code if same else earlier.code})
+    if same:  # nor could it declare files
+        arms = {name: arm.changed({"files": study.arms.get(name, arm).files}) for name, arm in earlier.arms.items()}
+        changes |= {"code": study.code | earlier.code, "arms": arms, "files": study.files}
+    return earlier.model_copy(update=changes)
 
 
 class _Memory:

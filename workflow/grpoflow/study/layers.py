@@ -11,7 +11,7 @@ from grpoflow.errors import UserError, suggest
 from grpoflow.study.document import Document, KeyPath, missing_file, read_document
 from grpoflow.study.sweeps import overlay
 
-METHODS = {path.stem: path for path in sorted(Path(__file__).with_name("methods").glob("*.yaml"))}
+METHODS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("config/methods/*.yaml"))}
 
 # Two ways to make several updates from a batch. Where a method is involved, the upper layer's way replaces the other.
 _ALTERNATIVES = {"minibatches": "iterations", "iterations": "minibatches"}
