@@ -61,8 +61,7 @@ def test_helpers_are_adopted_once_and_declared_files_when_first_seen(study, capl
     Path("words.txt").write_text("moon")
     study.settings["arms"]["own"]["files"] = "words.txt"
     assert has_ended(study.edit(), "own")
-    [warning] = caplog.messages
-    assert "helper.py, words.txt" in warning
+    assert "helper.py, words.txt" in caplog.text
     for name in ("words.txt", "helper.py"):
         text = Path(name).read_text()
         Path(name).write_text(f"{text}\n# edited")

@@ -268,7 +268,7 @@ def test_each_kind_of_stored_file_is_deleted_emptied_and_truncated_in_turn(study
     ("lost", "retrained"),
     [
         (["checkpoints/000004"], []),
-        (["checkpoints/000004", "../../../../e0"], [3, 4]),
+        (["checkpoints/000004", "../../../../e0/seed-42", "../../../../e0/final"], [3, 4]),
         (["checkpoints"], [1, 2, 3, 4]),
         (["checkpoints/000000", "../../../samples"], []),
         (["checkpoints/000002", "../../../samples"], [1, 2, 3, 4]),
@@ -279,7 +279,7 @@ def test_what_cannot_be_copied_back_is_trained_again_from_the_last_good_checkpoi
     expected, before, run = result(study), study.trained(), study.store.arm("e0").run(42)
     for path in (run.folder / name for name in lost):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
-    study.run()
+    study.update()
     assert newly_trained(study, before) == retrained
     assert result(study) == expected
 

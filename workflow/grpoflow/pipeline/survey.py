@@ -113,9 +113,8 @@ class Survey:
         if not (is_published(arm, seed) and all(self._is_sealed(folder / name) for name in ("final", "run.json"))):
             return False
         listings = (None, self._store.study.model_listings[model])
-        return read_record(folder / "final" / MANIFEST).get("model_listing") in listings and bool(
-            Spec.read(arm.run(seed).folder)
-        )
+        has_specs = Spec.read(arm.run(seed).folder) and Spec.read(folder)
+        return bool(has_specs) and read_record(folder / "final" / MANIFEST).get("model_listing") in listings
 
     def _results(self) -> None:
         """The looks, the database and the report. A look that is due may change which runs there are."""

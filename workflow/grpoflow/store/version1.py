@@ -124,6 +124,7 @@ def _move(old: Artifact, target: Path) -> None:
         for source, copy in ((old.stored.seal, Stored(target).seal), (old.path, target)):
             with suppress(FileNotFoundError):
                 source.rename(copy)
+        remove(old.path.with_name(f".{old.path.name}.lock"))
         return
     with lease(old.folder.parent):  # a job of the earlier release may still be training it
         if isinstance(old, Prepared):
@@ -131,6 +132,7 @@ def _move(old: Artifact, target: Path) -> None:
         old.spec.write(old.folder)
         target.parents[1].mkdir(parents=True, exist_ok=True)
         old.folder.rename(target.parent)
+    remove(Run.at(old.folder, old.spec).attempt_mark)
     with suppress(OSError):
         old.folder.parent.rmdir()
 
