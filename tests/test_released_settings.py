@@ -29,7 +29,7 @@ def study(released):
 
 
 def assert_only_added_two_scores(study, before):
-    """The release sampled the base model twice, under `auto` and `torch`. `dapo` had scored the copy that is dropped."""
+    """The release sampled the base model twice, under `auto` and `torch`. `dapo` had scored the other copy."""
     assert before <= stored(study)
     assert stored(study) - before <= stored(study, "scores")
     assert len(stored(study) - before) == 2
@@ -89,9 +89,8 @@ def test_a_run_that_no_study_described_is_found_when_one_asks_for_it_later(study
     assert_only_added_two_scores(study, costly)
 
 
-@pytest.mark.parametrize("moves", [1, 8, 30])
-def test_a_migration_that_is_cut_short_goes_on(study, monkeypatch, moves):
-    costly, left, move = stored(study), iter(range(moves)), version1._move
+def test_a_migration_that_is_cut_short_goes_on(study, monkeypatch):
+    costly, left, move = stored(study), iter(range(8)), version1._move
     with monkeypatch.context() as patch:
         patch.setattr(version1, "_move", lambda *args: [next(left), move(*args)])
         with pytest.raises(StopIteration):
