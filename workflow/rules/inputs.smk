@@ -6,8 +6,8 @@ rule begin:
         begun=flow.results / "store/jobs/{command}.begun",
     log:
         flow.results / "store/jobs/{command}.log",
-    localrule: True
     retries: 0
+    localrule: True
     conda:
         flow.conda
     shell:
@@ -22,8 +22,8 @@ rule fetch:
         pin=flow.results / "store/models/{key}.json",
     log:
         flow.results / "logs/fetch/{key}.log",
-    localrule: True
     retries: 0
+    localrule: True
     conda:
         flow.conda
     params:
@@ -40,8 +40,8 @@ rule download:
         record=flow.results / "store/hub/{key}.json",
     log:
         flow.results / "logs/download/{key}.log",
-    localrule: True
     retries: 0
+    localrule: True
     conda:
         flow.conda
     params:
@@ -77,8 +77,8 @@ rule data:
         folder=directory(flow.results / "data"),
     log:
         flow.results / "logs/data.log",
-    localrule: True
     retries: 0
+    localrule: True
     conda:
         flow.conda
     params:

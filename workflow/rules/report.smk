@@ -6,8 +6,8 @@ checkpoint look:
         decision=flow.results / "store/looks/{round}.json",
     log:
         flow.results / "logs/look/{round}.log",
-    localrule: True
     retries: 0
+    localrule: True
     conda:
         flow.conda
     params:

@@ -30,8 +30,8 @@ rule publish:
         outcome=flow.results / "{arm}/seed-{seed}/run.json",
     log:
         flow.results / "logs/publish/{arm}.seed-{seed}.log",
-    localrule: True
     retries: 0
+    localrule: True
     conda:
         flow.conda
     params:
@@ -49,8 +49,8 @@ rule final:
         final=directory(flow.results / "{arm}/final"),
     log:
         flow.results / "logs/final/{arm}.log",
-    localrule: True
     retries: 0
+    localrule: True
     conda:
         flow.conda
     params:
@@ -105,8 +105,8 @@ rule scored:
         done=flow.results / "store/jobs/{arm}.seed-{seed}.scored",
     log:
         flow.results / "logs/scored/{arm}.seed-{seed}.log",
-    localrule: True
     retries: 0
+    localrule: True
     conda:
         flow.conda
     params:

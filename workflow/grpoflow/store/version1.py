@@ -1,41 +1,33 @@
-"""Migrates a store of version 1, which commits 9ec5183 and 28fd714 wrote. No other file knows their keys.
+"""Migrates a store of version 1, which commits 9ec5183 and 28fd714 wrote.
 
-Such a key hashed the settings that differed from that version's defaults, and nothing recorded them, so a stored result
-can be identified only by working out the old key of a wanted one. What no study has asked for yet stays where it is,
-and is migrated when one does.
+Nothing recorded the settings behind its keys, so a stored result can be identified only by working out the old key of a
+wanted one. What no study has asked for yet stays where it is, and is migrated when one does.
 """
 
 import functools
 import itertools
-import json
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any, TypeVar
 
-from grpoflow.config.adapters import CustomAdapterConfig
 from grpoflow.config.block import Block
 from grpoflow.config.engines import EngineConfig
-from grpoflow.config.environments import package_of
-from grpoflow.config.judges import ApiJudgeConfig
 from grpoflow.config.settings import Arm
-from grpoflow.config.tasks import PromptopsTaskConfig
-from grpoflow.config.training import LOADING
-from grpoflow.config.user_rewards import channel_of, is_function, model_and_label
 from grpoflow.store.artifact import Artifact, Prepared
 from grpoflow.store.formats import Damaged, read_record
 from grpoflow.store.layout import ArmStore, Store
 from grpoflow.store.run import Run
 from grpoflow.store.seals import Stored
 from grpoflow.store.spec import declaration
+from grpoflow.store.version1_keys import DEFAULTS, Keys, defaults_of, differences
 from grpoflow.study.layers import flattened
 from grpoflow.study.models import content_id, listing
 from grpoflow.study.plan import auto_obstacle, user_code
 from grpoflow.study.resolved import Study
-from grpoflow.study.rubric import SYSTEM
 from grpoflow.study.setups import Setup
 from grpoflow.system.files import remove
 from grpoflow.system.hashing import digest, file_digests
@@ -45,14 +37,6 @@ log = logging.getLogger(__name__)
 
 B = TypeVar("B", bound=Block)
 
-#: The default of each setting of version 1, by its class. A task's also has those of `TaskConfig`.
-_DEFAULTS = json.loads(Path(__file__).with_name("version1_defaults.json").read_bytes())
-_ROWS = {"columns", "max_rows", "validation_share", "test_share", "max_prompt_tokens", "mbpp_splits", "verifiers"}
-_ROWS |= {"problems", "gold_list", "decimal_comma"}
-_PROMPT = {"kind", "system", "template", "thinking"}
-_EPISODE = {"env", "env_args", "tools", "max_turns", "max_turn_tokens", "max_episode_tokens"}
-_ENGINE = {"kind", "batch_size", "args", "cuda_graphs"}
-_VERDICT = {"model", "structured", "temperature", "max_tokens", "max_tokens_field", "extra"}
 #: The ways in which `aggregation` and `scale_rewards` chose an estimator.
 _SUMMED = {"aggregation": "sum_then_normalize"}
 _SPELLINGS: dict[str, list[dict[str, str]]] = {
@@ -137,15 +121,9 @@ def _move(old: Artifact, target: Path) -> None:
         old.folder.parent.rmdir()
 
 
-def _defaults(block: Block) -> dict[str, Any]:
-    return {
-        key: value for each in reversed(type(block).__mro__) for key, value in _DEFAULTS.get(each.__name__, {}).items()
-    }
-
-
 def _as_version1(block: B, old_defaults: bool) -> B:
     """Settings as version 1 could have had them: the newer ones at their earlier values, and perhaps its defaults."""
-    defaults, changes = _defaults(block), dict[str, Any]()
+    defaults, changes = defaults_of(block), dict[str, Any]()
     for name, value in block:
         if isinstance(value, Block):
             changes[name] = _as_version1(value, old_defaults)
@@ -154,19 +132,6 @@ def _as_version1(block: B, old_defaults: bool) -> B:
         elif old_defaults and name in defaults and name not in block.model_fields_set:
             changes[name] = defaults[name]
     return block.model_copy(update=changes)
-
-
-def _changed(block: Block, include: Collection[str] | None = None, exclude: Collection[str] = ()) -> dict[str, Any]:
-    """What version 1 hashed of a block: the settings that differed from its defaults."""
-    defaults, found = _defaults(block), dict[str, Any]()
-    for name, value in block:
-        if name in exclude or (include is not None and name not in include) or declaration(type(block), name)[1]:
-            continue
-        if isinstance(value, Block):
-            found |= {name: inner} if (inner := _changed(value)) else {}
-        elif name not in defaults or value != defaults[name]:
-            found[name] = value
-    return found
 
 
 def _as_accepted(arm: Arm) -> Arm:
@@ -242,123 +207,17 @@ class _Memory:
             Stored(path, copied=True).write_record(read_record(path) | content, indent=2)
 
 
-@dataclass(frozen=True)
-class _Keys:
-    """Version 1's keys."""
-
-    store: Store
-    #: The user's files that are known by their text alone. See `_Memory.adopted`.
-    adopted: Collection[str]
-
-    def data(self, setup: Setup) -> str:
-        study, task = self.store.study, setup.task
-        files = [
-            [study.data_digests[each] if isinstance(each, str) else _changed(each) for each in sources]
-            for sources in (task.data, task.test_data)
-        ]
-        settings = _changed(task, _ROWS | _PROMPT) | ({"test_share": 1.0} if setup.is_suite else {})
-        settings |= {name: True for name in ("keeps_columns", "keeps_demonstration") if getattr(setup, name)}
-        return digest("prepare", 1, files, settings, study.model_listings[setup.model], setup.turn_tokens)
-
-    def family(self, arm: Arm, seed: int, engine: EngineConfig, spelling: dict[str, Any]) -> str:
-        setup, constant = Setup.of(arm), arm.train.schedule == "constant"
-        reward = {name: value for name, value in _changed(arm.reward).items() if arm.task.channels.get(name) != value}
-        varied = {
-            "advantage",
-            "gradient_checkpointing",
-            "save_every",
-            "keep",
-            *(("steps", "epochs") if constant else ()),
-        }
-        train = _changed(arm.train, exclude=varied) | spelling | ({"trl": arm.trl} if arm.trl else {})
-        own_code = {"advantage": arm.train.own_advantage, "loss_type": arm.train.own_loss}
-        train |= {name: self._code(target, setup) for name, target in own_code.items() if target}
-        blocks = [self._adapter(arm), reward, _changed(arm.guardrail, exclude={"tied_steps"})]
-        policy = self._policy(setup, "train", _changed(engine, _ENGINE | {"sync", "sync_every"}))
-        return digest("train", 1, seed, policy, self._scoring(setup), blocks, train)
-
-    def samples(self, arm: Arm, setup: Setup, engine: EngineConfig, split: str, policy: dict[str, Any]) -> str:
-        given = setup.eval
-        sizes: list[Any] = [given.most_prompts(split), given.samples, given.temperature, setup.turn_tokens]
-        filters = ({"top_p": given.top_p} if given.top_p != 1 else {}) | ({"top_k": given.top_k} if given.top_k else {})
-        checkpoint, adapter = (list(policy.values()), self._adapter(arm)) if policy else (None, None)
-        sampled = self._policy(setup, split, _changed(engine, _ENGINE))
-        return digest("sample", 1, checkpoint, adapter, split, sampled, sizes + ([filters] if filters else []))
-
-    def scores(self, samples: str, setup: Setup, name: str) -> str:
-        if name == "kl":
-            return digest("score", 1, samples, "kl")
-        if name in setup.eval.metrics:
-            given = (self.data(setup.for_metrics), setup.task.reward_format)
-            return digest("score", 1, samples, self._code(name, setup), given)
-        scorer, reward = setup.scorers[name], setup.reward
-        measures = [setup.eval.stories_per_set, reward.coverage_lambda, sorted(setup.reward_weights), reward.same_idea]
-        measures += _changed(reward, {"overlong_share"}).items()
-        measures += ["one trainer_state"] if self.mentions(setup, "trainer_state") else []
-        measures += [("verifier", 2)] if setup.uses_verifier else []
-        return digest("score", 1, samples, self._scoring(scorer), measures)
-
-    def mentions(self, setup: Setup, word: str) -> bool:
-        """Whether a word stands in the file of a reward function, or in one of its helpers."""
-        study, files = self.store.study, [target.rpartition(":")[0] for target in setup.task.reward_functions]
-        helpers = {value for file in files for value in study.helpers.get(file, {}).values()}
-        return any(word in text and (name in files or digest(text) in helpers) for name, text in study.code.items())
-
-    def _adapter(self, arm: Arm) -> dict[str, Any]:
-        own = isinstance(arm.adapter, CustomAdapterConfig)
-        return _changed(arm.adapter) | ({"kind": self._code(arm.adapter.kind, Setup.of(arm))} if own else {})
-
-    def _code(self, target: str, setup: Setup) -> str:
-        file, _, name = target.rpartition(":")
-        text, dependencies = self.store.study.code[file], self.store.study.dependencies(file, setup.files)
-        whole = digest(text, dependencies)
-        return digest(whole if dependencies and whole not in self.adopted else text, name)
-
-    def _policy(self, setup: Setup, split: str, engine: dict[str, Any]) -> list[Any]:
-        task, record = setup.task, self.store.data(setup).record
-        prompt = _changed(task, _PROMPT) | _changed(setup.loading, LOADING)
-        if task.has_turns:
-            tools = [self._code(tool, setup) if is_function(tool) else tool for tool in task.tools]
-            prompt["episodes"] = _changed(task, _EPISODE) | {"tools": tools}
-            if env := task.environment:
-                package = package_of(env)
-                named = [env, self.store.study.packages[package]] if package else self._code(env, setup)
-                prompt["episodes"]["env"] = named
-        return [self.store.model_id(setup.model), record.get("ids", {}).get(split, record["rows"]), prompt, engine]
-
-    def _scoring(self, setup: Setup) -> list[Any]:
-        study = self.store.study
-        judge: object = None
-        if setup.uses_judge and isinstance(setup.judge, ApiJudgeConfig):
-            judge = [setup.judge.source, _changed(setup.judge, _VERDICT), SYSTEM, study.rubric_of(setup.judge)]
-        elif setup.uses_judge and not isinstance(setup.judge, ApiJudgeConfig):
-            judge = study.weights_of(setup.judge).model_dump(exclude={"credit", "embedder", "language_model"})
-        task = _changed(setup.task, exclude={"data", "test_data"} | _ROWS | _EPISODE)
-        if setup.task.reward:
-            task["reward"] = {self._reward(name, setup): weight for name, weight in setup.task.reward.items()}
-        if isinstance(setup.task, PromptopsTaskConfig):
-            frozen = setup.task.frozen
-            task["frozen"] = [frozen.max_tokens, frozen.temperature, _changed(frozen.engine, _ENGINE)]
-        return [task, judge, [self.store.model_id(name) for name in study.scoring_models(setup)]]
-
-    def _reward(self, name: str, setup: Setup) -> str:
-        if is_function(name):
-            return self._code(name, setup)
-        model, label = model_and_label(name)
-        return digest(self.store.model_id(model), label, channel_of(name))
-
-
 class _Migration:
     """Finds what version 1 stored for one study, whose `arms` are as that version had them."""
 
     def __init__(self, study: Study, arms: dict[str, Arm], store: Store, memory: _Memory) -> None:
         self._arms, self._memory = arms, memory
         # What had its version 1 default counts as unset, whether or not the study wrote it out.
-        written = {name: list(flattened(_changed(arm))) for name, arm in arms.items()}
+        written = {name: list(flattened(differences(arm))) for name, arm in arms.items()}
         accepted = {name: _as_accepted(arm) for name, arm in arms.items()}
         self._store = Store(study.model_copy(update={"arms": accepted, "written": written}))
         self._store.unmigrated = store.unmigrated
-        self._keys = _Keys(self._store, memory.adopted)
+        self._keys = Keys(self._store, memory.adopted)
         memory.savings |= {(arm.train.save_every, arm.train.keep) for arm in arms.values()}
 
     def plan(self) -> None:
@@ -396,7 +255,7 @@ class _Migration:
         unseen = [
             digest(study.code[file], code[file]) for file in code if digest(study.code[file]) not in adopted.values()
         ]
-        as_adopted = _Keys(self._store, {*adopted, *unseen})
+        as_adopted = Keys(self._store, {*adopted, *unseen})
         for keys, (engine, saving, spelling) in itertools.product((self._keys, as_adopted), self._spellings(old, seed)):
             for folder in sorted(self._store.common.glob(f"runs/{keys.family(old, seed, engine, spelling)}/[0-9]*")):
                 origin = Run.at(folder, arm.specs(seed)[0]).origin()
@@ -419,7 +278,7 @@ class _Migration:
     def _spellings(self, old: Arm, seed: int) -> Iterator[tuple[EngineConfig, tuple[Any, ...], dict[str, Any]]]:
         """The arm's own spelling comes first, so that its run wins if version 1 trained one experiment twice."""
         train = old.train
-        named = {"advantage": _changed(train.advantage) if train.advantage else {"kind": "gdpo"}}
+        named = {"advantage": differences(train.advantage) if train.advantage else {"kind": "gdpo"}}
         estimators = [named, *_SPELLINGS.get(train.estimator, ())][:: 1 if train.advantage else -1]
         checkpointing = [{}, {"gradient_checkpointing": True}][:: -1 if train.gradient_checkpointing else 1]
         savings = dict.fromkeys([(train.save_every, train.keep), *sorted(self._memory.savings, key=str)])
@@ -427,7 +286,7 @@ class _Migration:
         choices: list[list[Any]] = [_engines(old.engine), list(savings), estimators, checkpointing, *starts]
         for engine, saving, *parts in itertools.product(*choices):
             given = zip(("save_every", "keep"), saving, strict=True)
-            parts.append({name: value for name, value in given if value != _DEFAULTS["TrainConfig"][name]})
+            parts.append({name: value for name, value in given if value != DEFAULTS["TrainConfig"][name]})
             yield engine, saving, functools.reduce(dict.__or__, parts)
 
     def _starts(self, key: str, name: str, seed: int) -> list[dict[str, str]]:
