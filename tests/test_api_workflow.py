@@ -43,7 +43,7 @@ def test_with_a_fifth_of_replies_faulty_the_ledger_equals_the_bill(project, prov
     assert project.sql("SELECT sum(cost_usd) FROM judge_calls") == [(pytest.approx(2 * provider.dollars),)]
     assert (len(provider.requests), project.trained()) == (calls, steps)
 
-    commands = project.snakemake("--dry-run", "--forceall", "--printshellcmds").splitlines()
+    commands = project.snakemake("--dry-run", "--printshellcmds", "--config", "seeds=[7]").splitlines()
     with_key = {
         line.split("jobs ")[1].split()[0]
         for line in commands

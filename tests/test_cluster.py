@@ -31,7 +31,7 @@ SPY = f"""{OWN_ADAPTER}
 import os, pathlib
 from grpoflow.engines.torch.engine import TorchEngine
 
-def init(self, model, adapter, batch_size, graphs=False, dtype=None, init=TorchEngine.__init__):
+def init(self, model, adapter, batch_size, graphs=False, *_, init=TorchEngine.__init__):
     pathlib.Path("rank-" + os.environ["RANK"]).write_text(str(os.getpid()) + " " + str(graphs))
     init(self, model, adapter, batch_size)
 
@@ -122,7 +122,7 @@ def test_concurrent_jobs_get_different_gpus(project):
     project.edit(arms={"e1": {"reward": {"deviation": 0.5}}}, engine={"kind": "torch"})
     project.edit(resources={"cpu_fallback": True}).prepare()
     output = project.snakemake("--until", "train")
-    assert sorted(re.findall(r"train e\d 42 has GPU (\S+)", output)) == ["5", "7"]
+    assert sorted(re.findall(r"train e\d.seed-42 has GPU (\S+)", output)) == ["5", "7"]
 
 
 def test_a_claim_takes_only_free_gpus_and_gives_them_back(tmp_path, monkeypatch):

@@ -93,7 +93,7 @@ def test_a_run_resumes_exactly_and_plays_the_same_in_a_shared_job(game):
 
     remove(game.results)
     game.edit(resources={"runs_per_job": 4}).share("train")
-    assert game.outcome()["runs_in_job"] == 2
+    assert game.outcome()["runs_in_job"] == 3
     assert all(episodes(arm) == played for arm, (_, played) in whole.items())
     assert max(step["figures"]["logprob_gap"] for step in game.records()) < 1e-5
 
