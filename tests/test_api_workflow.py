@@ -52,6 +52,7 @@ def test_with_a_fifth_of_replies_faulty_the_ledger_equals_the_bill(project, prov
     assert with_key == {"train", "score"}
 
 
+@pytest.mark.processes
 def test_a_provider_that_bills_and_never_answers_fails_before_the_policy_loads(project, provider):
     provider.fault = lambda number: "empty"
     provider.usage = {"prompt_tokens": 32, "completion_tokens": 9, "total_tokens": 135}
@@ -85,6 +86,7 @@ def test_two_arms_stop_at_one_budget_and_finish_when_it_is_raised(project, twin,
     assert twin.edit(judge=provider.judge(), train={"steps": 8}).run("train").adapter() == project.adapter()
 
 
+@pytest.mark.processes
 def test_a_call_in_flight_at_a_kill_is_unknown_and_no_verdict_is_paid_twice(project, provider):
     provider.fault = {12: "hang"}.get
     project.edit(judge=provider.judge(concurrency=1), train={"save_every": 4}, eval={"every": 4}).prepare()
@@ -96,6 +98,7 @@ def test_a_call_in_flight_at_a_kill_is_unknown_and_no_verdict_is_paid_twice(proj
     assert len(provider.verdicts) == len(set(provider.verdicts))
 
 
+@pytest.mark.processes
 def test_a_fatal_error_is_not_retried_and_the_other_runs_are_reported(project, provider):
     provider.fault = lambda number: "quota"
     project.edit(arms={"same": {}}).run("train", "sample", "score")

@@ -47,6 +47,7 @@ def test_a_removed_setting_is_refused_with_what_to_write_and_the_results_still_o
     assert everything(released) == before
 
 
+@pytest.mark.processes
 def test_a_dry_run_moves_nothing_and_the_workflow_makes_nothing_costly_again(study):
     study.stage("fetch", study.store.pin("policy").stem)  # until a moved model is hashed, no run can be looked up
     before, costly, arms = everything(study), stored(study), study.settings["arms"]

@@ -126,6 +126,7 @@ def test_identical_work_is_done_once(project, provider, monkeypatch):
     assert len(passes) == 1 + 3  # the three runs have the same first batch
 
 
+@pytest.mark.processes
 def test_runs_with_lag_and_with_episodes_share_a_job_and_train_as_they_would_alone(game, monkeypatch):
     one_turn = {"kind": "custom", "data": str(game.data), "reward": "r.py:moon", "system": None}
     (game.folder / "r.py").write_text("def moon(completions, **_):\n    return [c.count('moon') for c in completions]")

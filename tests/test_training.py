@@ -246,6 +246,7 @@ def test_too_few_prompts_for_a_step(project):
         project.run("train")
 
 
+@pytest.mark.processes
 def test_wandb_offline_and_tensorboard(project):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

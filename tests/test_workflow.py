@@ -168,6 +168,7 @@ def test_bad_input_gets_one_message_and_touches_nothing(project, mistake, messag
     assert files(project) == before
 
 
+@pytest.mark.processes
 def test_a_failed_rerun_leaves_nothing_that_passes_for_current(moon):
     moon.edit(train={"steps": 0}, arms={"gone": {}}).update()
     del moon.settings["arms"]["gone"]
@@ -187,6 +188,7 @@ def test_a_configfile_replaces_the_default_study(project):
     assert "arm=e0" not in output
 
 
+@pytest.mark.processes
 def test_jobs_stay_within_the_machine(project):
     """Each job asks for more than half of the memory, so no two may run at once."""
     project.edit(arms={"same": {}}, resources={"threads": 1, "memory_gb": 1e6}, train={"steps": 0}).prepare()
