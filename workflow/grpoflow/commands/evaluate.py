@@ -22,10 +22,9 @@ def evaluate(store: Store) -> None:
         if not store.pin(model).exists() and any(store.arm(name).is_ready for name in store.study.arms):
             pin(store, model)
     arms = {name: arm for name in store.study.arms if (arm := store.arm(name)).is_ready}
-    for name in (
-        name for name, arm in arms.items() if not all(store.data(each).path.exists() for each in arm.setup.with_data)
-    ):
-        raise UserError(f"the data for {name}'s eval.suites or eval.metrics is not prepared; run the workflow")
+    for name, arm in arms.items():
+        if not all(store.data(each).path.exists() for each in arm.setup.with_data):
+            raise UserError(f"the data for {name}'s eval.suites or eval.metrics is not prepared; run the workflow")
     runs = [(name, seed) for name, seed in store.study.runs if name in arms and arms[name].samples(seed)]
     if not runs:
         raise UserError(f"{store.study.results} has no checkpoint of {store.study.source} yet")

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
@@ -88,7 +88,7 @@ def _clock(seconds: float) -> str:
 
 def _reasons(store: Store, survey: Survey) -> list[str]:
     """Why each stale stage would run, in a line for each arm. A run that is merely new or unfinished gets none."""
-    changes, seeds = Changes(store), defaultdict(list)
+    changes, seeds, planned = Changes(store), defaultdict(list), Counter(name for name, _ in planned_runs(store))
     for arm in map(store.arm, store.study.arms):
         for seed in store.study.seeds_of(arm.name):
             with suppress(Damaged):
@@ -98,7 +98,7 @@ def _reasons(store: Store, survey: Survey) -> list[str]:
                     seeds[arm.name, f"{', '.join(found)} (reruns {stages[0]})"].append(seed)
     lines = []
     for (name, reason), own in seeds.items():
-        is_all = len(own) == sum(arm == name for arm, _ in planned_runs(store))
+        is_all = len(own) == planned[name]
         lines.append(f"{name}{'' if is_all else ' seed ' + ', '.join(map(str, own))}: {reason}")
     try:
         changes.refuse_changed_defaults(store.study.runs)
