@@ -10,7 +10,6 @@ task:
 train: {steps: 100, prompts_per_step: 8, max_tokens: 256, temperature: 1.0, save_every: 25}
 eval: {every: 25, prompts: 200, samples: 4}
 seeds: [1, 2, 3]
-resources: {runs_per_job: auto}
 
 arms:
   full:

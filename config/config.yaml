@@ -33,7 +33,6 @@ trl: {adam_beta1: 0.5}
 reward: {quality: 1.0, tau: 0}
 judge: {kind: embedded}
 eval: {every: 10, prompts: 4, test_prompts: 20, samples: 4, set_size: 2}
-resources: {runs_per_job: auto}
 
 # The diversity rewards are strong, so that ten steps move every seed further than seeds differ from one another.
 arms:

@@ -9,7 +9,6 @@ task:
   max_rows: 2000
 train: {steps: 40, prompts_per_step: 4, max_tokens: 192, learning_rate: 2e-4}
 eval: {every: 20, prompts: 16, samples: 4}
-resources: {runs_per_job: auto}
 
 arms:
   correctness: {reward: {format: 0}}

@@ -20,7 +20,6 @@ resources:
   nodes: 2
   processes: 8
   shard: true
-  plan_memory: true
   gpu_memory_gb: 80
   threads: 32
   # On each node. Every process keeps the whole model in main memory, and the first also the optimiser's state.

@@ -8,7 +8,6 @@ task:
   data: {hub: openai/gsm8k, config: main}
 train: {steps: 40, prompts_per_step: 4, max_tokens: 256, learning_rate: 2e-4}
 eval: {every: 20, prompts: 16, samples: 4}
-resources: {runs_per_job: auto}
 
 arms:
   untrained: {train: {steps: 0}}

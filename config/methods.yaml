@@ -12,7 +12,6 @@ task:
   template: "{prompt}"
 train: {steps: 8, save_every: 8, max_tokens: 12, temperature: 0.7, learning_rate: 2e-4}
 eval: {every: 8, prompts: 4, samples: 4}
-resources: {runs_per_job: auto}
 
 arms:
   grpo: {method: grpo}

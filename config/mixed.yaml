@@ -10,7 +10,6 @@ task:
   max_prompt_tokens: 2048
 train: {steps: 40, prompts_per_step: 4, max_tokens: 256, learning_rate: 2e-4}
 eval: {every: 20, prompts: 16, samples: 4}
-resources: {runs_per_job: auto}
 
 arms:
   untrained: {train: {steps: 0}}

@@ -9,7 +9,6 @@ task:
   frozen: {model: HuggingFaceTB/SmolLM2-360M-Instruct, max_tokens: 160}
 train: {steps: 20, max_tokens: 96, learning_rate: 3e-4}
 eval: {every: 10, prompts: 8, samples: 4}
-resources: {runs_per_job: auto}
 
 arms:
   untrained: {train: {steps: 0}}

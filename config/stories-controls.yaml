@@ -9,7 +9,6 @@ task:
 train: {steps: 20, learning_rate: 5e-4}
 eval: {every: 10, prompts: 16, samples: 8, set_size: 3}
 seeds: [1, 2, 3]
-resources: {runs_per_job: auto}
 
 arms:
   e0: {}

@@ -14,7 +14,6 @@ task:
   min_sentences: 5
 adapter: {kind: lora, rank: 32, alpha: 32}
 engine: {kind: auto}
-resources: {plan_memory: true, runs_per_job: auto}
 train:
   steps: 300
   prompts_per_step: 8

@@ -28,7 +28,6 @@ train:
 trl: {adam_beta1: 0.5}
 reward: {quality: 1.0, tau: 0}
 eval: {every: 10, prompts: 4, samples: 4, set_size: 2}
-resources: {runs_per_job: auto}
 
 arms:
   e0: {}

@@ -15,7 +15,6 @@ task:
   weights: {found: 1.0, progress: 1.0}
 train: {steps: 16, save_every: 16, prompts_per_step: 4, group_size: 4, learning_rate: 4e-4, beta: 0.0}
 eval: {prompts: 8, test_prompts: 60, samples: 1}
-resources: {runs_per_job: auto}
 
 arms:
   untrained: {train: {steps: 0}}

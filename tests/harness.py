@@ -36,6 +36,8 @@ from tiny import PROMPTS
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 VLLM = shutil.which(str(ROOT / ".venv-vllm/bin/python"))
+#: What the changelog tells a study of an earlier release to add, to keep its runs.
+OLD_DEFAULTS = {"seeds": [42], "guardrail": {"window": 25}}
 NO_VLLM = "vLLM is not installed; `make test-cluster` installs its CPU build"
 
 
@@ -108,7 +110,8 @@ class Project:
             adapter={"rank": 4},
             train={"steps": 4, "max_tokens": 16, "temperature": 1.0, "learning_rate": 0.01, "save_every": 2},
             eval={"every": 2, "prompts": 4, "test_prompts": 3, "samples": 8, "set_size": 2},
-            resources={"threads": 1},
+            resources={"threads": 1, "runs_per_job": 1},
+            seeds=[42],
             arms={"e0": {}},
         )
 

@@ -78,7 +78,12 @@ class MockProvider(ThreadingHTTPServer):
         """The `judge` block of a study that uses this provider."""
         address = f"http://127.0.0.1:{self.server_port}/v1"
         fixed = {"kind": "api", "model": "judge", "base_url": address, "api_key_env": "MOCK_JUDGE_KEY"}
-        return {**fixed, "price_in": 100.0, "price_cached": 10.0, "price_out": 400.0, "backoff": 0.01, **settings}
+        prices = {"price_in": 100.0, "price_cached": 10.0, "price_out": 400.0}
+        return {**fixed, **prices, "backoff": 0.01, **settings}
+
+    def paid_judge(self, **settings):
+        """The same with a budget, without which the workflow and `check` refuse it."""
+        return self.judge(**{"budget_usd": 1e4, **settings})
 
     @property
     def dollars(self):

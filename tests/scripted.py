@@ -79,7 +79,6 @@ class Table:
         renderer = Renderer(fetch(arm.model), arm.task)
         self.tokenizer, self.engine = renderer.tokenizer, Script(renderer.tokenizer, says)
         with Shared() as shared:
-            shared.enter_context(store.study.watching("e0"))
             sampler = Sampler.of(store.study, setup, renderer, size, arm.train, arm.engine.batch_size, shared)
             sampler.engine = self.engine
             self.groups = draw([Draw(sampler, examples, WeightsVersion(0), ("test",))])[0].groups()

@@ -21,7 +21,7 @@ def holds_key(project):
 @pytest.mark.processes
 def test_with_a_fifth_of_replies_faulty_the_ledger_equals_the_bill(project, provider):
     provider.fault = lambda number: None if number % 5 else PASSING_FAULTS[number // 5 % len(PASSING_FAULTS)]
-    project.edit(judge=provider.judge(timeout=3.0)).prepare()
+    project.edit(judge=provider.paid_judge(timeout=3.0)).prepare()
     output = project.snakemake()
     assert set(provider.faults) == {None, *PASSING_FAULTS}
     assert project.sql("SELECT status FROM runs") == [("finished",)]
@@ -56,7 +56,7 @@ def test_with_a_fifth_of_replies_faulty_the_ledger_equals_the_bill(project, prov
 def test_a_provider_that_bills_and_never_answers_fails_before_the_policy_loads(project, provider):
     provider.fault = lambda number: "empty"
     provider.usage = {"prompt_tokens": 32, "completion_tokens": 9, "total_tokens": 135}
-    project.edit(judge=provider.judge()).prepare()
+    project.edit(judge=provider.paid_judge()).prepare()
     output = project.snakemake(ok=False)
     assert "got no verdict" in output
     assert "training by the" not in output
@@ -71,7 +71,7 @@ def test_a_provider_that_bills_and_never_answers_fails_before_the_policy_loads(p
 def test_two_arms_stop_at_one_budget_and_finish_when_it_is_raised(project, twin, provider):
     provider.delay = 0.3
     finals = [project.results / arm / "final" for arm in ("e0", "e1")]
-    project.edit(judge=provider.judge(budget_usd=1.2, concurrency=3), train={"steps": 8}, arms=E1).prepare()
+    project.edit(judge=provider.paid_judge(budget_usd=1.2, concurrency=3), train={"steps": 8}, arms=E1).prepare()
     output = project.snakemake(*finals, ok=False)
     assert "the budget of $1.2 is reached" in output
     assert not any(path.exists() for path in finals)
@@ -83,13 +83,13 @@ def test_two_arms_stop_at_one_budget_and_finish_when_it_is_raised(project, twin,
     assert "carrying on" in project.edit(judge={"budget_usd": 99.0}).snakemake(*finals)
     first_steps = sum(row["gate"] == "pass" for row in project.records()[0]["rollouts"])
     assert len(provider.verdicts) - len(set(provider.verdicts)) <= 2 * first_steps  # in flight in both jobs at once
-    assert twin.edit(judge=provider.judge(), train={"steps": 8}).run("train").adapter() == project.adapter()
+    assert twin.edit(judge=provider.paid_judge(), train={"steps": 8}).run("train").adapter() == project.adapter()
 
 
 @pytest.mark.processes
 def test_a_call_in_flight_at_a_kill_is_unknown_and_no_verdict_is_paid_twice(project, provider):
     provider.fault = {12: "hang"}.get
-    project.edit(judge=provider.judge(concurrency=1), train={"save_every": 4}, eval={"every": 4}).prepare()
+    project.edit(judge=provider.paid_judge(concurrency=1), train={"save_every": 4}, eval={"every": 4}).prepare()
     with project.running():
         wait_for(lambda: provider.faults["hang"])
         assert cost(project)["calls"] == 13
@@ -102,7 +102,7 @@ def test_a_call_in_flight_at_a_kill_is_unknown_and_no_verdict_is_paid_twice(proj
 def test_a_fatal_error_is_not_retried_and_the_other_runs_are_reported(project, provider):
     provider.fault = lambda number: "quota"
     project.edit(arms={"same": {}}).run("train", "sample", "score")
-    output = project.edit(arms={"paid": {"judge": provider.judge()}}).snakemake("--retries", "50", ok=False)
+    output = project.edit(arms={"paid": {"judge": provider.paid_judge()}}).snakemake("--retries", "50", ok=False)
     assert len(provider.requests) == 1
     assert "Trying to restart" not in output
     assert project.sql("SELECT arm, status FROM runs ORDER BY arm") == [

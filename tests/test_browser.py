@@ -160,7 +160,8 @@ def test_what_changes_a_conclusion_stands_beside_it(visit, large):
     [outlier] = [text for text in page.locator(".verdict").all_inner_texts() if "e3 seed 4 is an outlier" in text]
     assert 'Without seed 4, the verdict does not hold: it would be "wins"' in outlier
     assert re.search(r"The gate pass of e8 fell from 0\.(69|70|71) to 0\.(08|09|10)", verdicts["e8"])
-    assert "no value: 1 of 5 seeds." in verdicts["e5"]
+    [collapsed] = [text for text in page.locator(".verdict").all_inner_texts() if "e5 seed" in text]
+    assert "it has no deviation on any test prompt. Where a collapsed seed has no value, it counts" in collapsed
     results = page.locator("#results").text_content()
     assert "(on 1 of 200 at step 0)" in results
     assert re.search(r"on 4\d\d of 600 samples", results)
@@ -191,7 +192,7 @@ def test_a_trained_study_is_reported_partly_and_whole_with_none_of_its_paths(vis
     assert page.locator(".warning").first.inner_text().startswith("This report is partial.")
     assert "r.py:broken raised FileNotFoundError" in page.locator(".reason").inner_text()
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
-    assert len(page.locator(".completion:visible").all()) == 4
+    assert len(page.locator(".completion:visible").all()) == 6
     for file in (project.store.report, *project.store.exports.iterdir()):
         text = file.read_text(encoding="utf-8")
         assert not any(part in text for part in (project.folder.parent.name, "pytest-of", "a study", str(ROOT))), file

@@ -24,7 +24,7 @@ def test_init_refuses_to_overwrite(cli, project):
 
 
 def test_check_counts_calls_and_spends_nothing(cli, project, provider):
-    project.edit(judge=provider.judge(), seeds=[1, 2], arms={"e1": {"reward": {"deviation": 0.5}}})
+    project.edit(judge=provider.paid_judge(), seeds=[1, 2], arms={"e1": {"reward": {"deviation": 0.5}}})
     code, out, _ = cli("check", project.config)
     assert code == 0
     assert f"Judge calls: {4 * 4 * 16 + (1 + 4 * 2) * 4 * 8 + (1 + 4) * 3 * 8}. Estimated cost: $" in out
@@ -65,7 +65,7 @@ def test_calibrate_works_for_any_judge(cli, project, provider):
 
     project.edit(eval={"judge": provider.judge()})
     assert json.loads(cli("calibrate", project.config, file, "--eval")[1])["spearman"] < 0.9
-    project.edit(judge=provider.judge())
+    project.edit(judge=provider.paid_judge())
     scores = [row["raw_quality"] for row in lines(cli("score", project.config, file)[1])]
     write(file, [{**row, "rating": score} for row, score in zip(rows, scores, strict=True)])
     assert json.loads(cli("calibrate", project.config, file)[1])["spearman"] == pytest.approx(1)
@@ -93,6 +93,6 @@ def test_smoke_projects_the_time_and_leaves_nothing(cli, project, provider):
 
 
 def test_a_paid_smoke_is_in_the_studys_ledger(cli, project, provider):
-    assert cli("smoke", project.edit(judge=provider.judge()).config, "--paid")[0] == 0
+    assert cli("smoke", project.edit(judge=provider.paid_judge()).config, "--paid")[0] == 0
     assert json.loads(cli("cost", project.config, "--json")[1])["total_usd"] == pytest.approx(provider.dollars)
     assert provider.dollars > 0

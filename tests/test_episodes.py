@@ -122,11 +122,11 @@ def test_seeds_never_overlap_and_rows_reach_reset(table):
     assert table.play(["stop"], env="game.py:Game", data="levels.csv").episode.opening == "1 None {'size': '3'}"
 
 
-def test_global_generators_and_state_belong_to_one_episode(table, caplog):
+def test_global_generators_and_state_belong_to_one_episode(table):
     source = ECHO.replace("heard {action}", "{random.random()} {len(seen)}").replace(
         "self.turn = 0", "self.turn = 0; %s"
     )
-    table.write("import random, os\nseen = []" + source % "seen.append(open('map.txt').read())").write("", "map.txt")
+    table.write("import random, os\nseen = []" + source % "seen.append(1)")
     table.play(["a"], problems=2, size=3, env="game.py:Game", max_turns=2)
     drawn = set()
     for seed, rollouts in enumerate(table.groups):
@@ -136,7 +136,6 @@ def test_global_generators_and_state_belong_to_one_episode(table, caplog):
         assert float(draws[0]) != random.Random(seed).random()
         drawn.update(draws)
     assert len(drawn) == 2 * 2
-    assert caplog.text.count("game.py opens map.txt, which is not declared") == 1
     assert "different first messages" not in caplog.text
     table.write("import os" + ECHO.replace("{seed}", "{os.getpid()}")).play(["stop"], env="game.py:Game")
     assert "different first messages for one seed" in caplog.text
@@ -207,6 +206,6 @@ def test_settings_that_cannot_work_are_refused(table, changes, message):
 def test_check_resets_the_environment_which_gets_no_key(table, cli, provider):
     table.write("import os" + ECHO.replace("self.turn = 0", "os.environ['MOCK_JUDGE_KEY']"))
     table.project.settings["task"] = {"kind": "env", "env": "game.py:Game"}
-    code, _, error = cli("check", table.project.edit(judge=provider.judge(), reward={"quality": 1}).config)
+    code, _, error = cli("check", table.project.edit(judge=provider.paid_judge(), reward={"quality": 1}).config)
     assert code
     assert "game.py:Game, on seed 0: reset raised KeyError: 'MOCK_JUDGE_KEY'" in error

@@ -1,7 +1,5 @@
-"""The modules that a user's code imports, and the files that it reads, are part of its key."""
+"""The modules and packages that a user's code imports, and the files that it declares, are part of its key."""
 
-import logging
-import os
 import sys
 
 import pytest
@@ -24,7 +22,6 @@ USES = {
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(logging.getLogger("grpoflow"), "propagate", True)
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n')
     return tmp_path
 
@@ -104,45 +101,16 @@ def test_each_file_gets_its_own_helper_as_the_study_read_it(folder, source):
     assert call_named("a/r.py:f", load_study(folder / "study.yaml").code, {}) == 3
 
 
-@pytest.mark.parametrize(
-    ("body", "warned"),
-    [
-        ("open('words.txt').read()", "words.txt"),
-        ("import pathlib; pathlib.Path(__file__).with_name('words.txt').read_text()", "words.txt"),
-        ("import numpy; numpy.loadtxt('words.txt')", "words.txt"),
-        ("import reader; reader.read()", "words.txt"),
-        ("__import__('com' + 'puted')", "computed.py"),
-        ("open('declared.txt').read()", None),
-        ("import fractions, reader", None),
-        ("open('calls.log', 'a').write('x'); open('calls.log').read()", None),
-    ],
-)
-def test_opening_an_undeclared_file_is_warned_of_once(folder, caplog, body, warned):
-    write(folder, {"words.txt": "1", "declared.txt": "1", "computed.py": "", "r.py": f"def f():\n    {body}"})
-    write(folder, {"reader.py": "def read():\n    return open('words.txt').read()"})
-    study, noticed = study_of(folder, USES["reward"] % "r.py:f" + ", files: [declared.txt]"), []
-    with study.watching("e0", noticed.append):
-        for _ in range(2):
-            call_named("r.py:f", study.code, {})
-        (folder / "rows.jsonl").read_text()
-    assert noticed == [warned] * bool(warned)
-    assert [f"opens {warned}, which is not declared" in line for line in caplog.messages] == [True] * bool(warned)
-
-
-def test_a_declared_file_that_changes_under_a_job_stops_it(folder):
-    source = "def f():\n    try:\n        return open('w.txt').read()\n    except Exception:\n        return ''"
-    write(folder, {"w.txt": "moon", "r.py": source})
-    study = study_of(folder, USES["reward"] % "r.py:f" + ", files: w.txt")
-
-    def job():
-        with study.watching("e0"):
-            os.utime("w.txt")
-            assert call_named("r.py:f", study.code, {}) == "moon"
-            write(folder, {"w.txt": "kings"})
-            call_named("r.py:f", study.code, {})
-
-    with pytest.raises(UserError, match=r"w\.txt: the file changed after the study started"):
-        job()
+@pytest.mark.parametrize("source", ["import numpy", "def g():\n    from numpy.linalg import norm", "import near"])
+def test_the_version_of_an_imported_package_is_in_the_key(folder, monkeypatch, source):
+    write(
+        folder, {"r.py": f"{source}\ndef f(): ...", "near.py": "import numpy", "plain.py": "import json\ndef f(): ..."}
+    )
+    arms = (USES["reward"] % "r.py:f", USES["reward"] % "plain.py:f")
+    before = study_of(folder, *arms)
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "99.0")
+    after = study_of(folder, *arms)
+    assert [key(before, arm) == key(after, arm) for arm in ("e0", "e1")] == [False, True]
 
 
 @pytest.mark.parametrize(("name", "message"), [("row.jsonl", "did you mean 'rows.jsonl'"), (".", "holds the results")])

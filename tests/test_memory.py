@@ -49,7 +49,7 @@ def test_the_shape_counts_a_models_weight_matrices(tmp_path, architecture):
 
 def test_the_default_share_cannot_hold_a_4b_model_in_24_gb_and_the_planner_finds_one_that_can(arm):
     assert SHAPE.parameters == pytest.approx(4.02e9, rel=0.01)
-    said = MemoryPlan(SHAPE, arm(), 24, "vllm").describe()
+    said = MemoryPlan(SHAPE, arm().changed({"resources.plan_memory": False}), 24, "vllm").describe()
     assert "vLLM needs" in said
     assert said.endswith("set resources.plan_memory: true")
     plan = plan_memory(SHAPE, arm(), 24, "vllm")
@@ -82,7 +82,7 @@ def test_check_says_what_will_not_fit(project, cli, tmp_path):
     assert "GPU memory" not in cli("check", project.config)[1]
     config = tiny.make_policy(tmp_path / "large") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | QWEN3_4B))
-    out = cli("check", project.edit(model=str(config.parent)).config)[1]
+    out = cli("check", project.edit(model=str(config.parent), resources={"plan_memory": False}).config)[1]
     assert "GPU memory of e0: will not fit in 24 GB" in out
     assert "80 GB" not in out
     out = cli("check", project.edit(resources={"plan_memory": True, "gpu_memory_gb": 24}).config)[1]

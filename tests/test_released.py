@@ -17,7 +17,7 @@ import grpoflow
 from grpoflow.cli import app
 from grpoflow.config.settings import StudyFile
 from grpoflow.study.passthrough import PASSED
-from harness import ROOT, Project, stored
+from harness import OLD_DEFAULTS, ROOT, Project, stored
 
 RELEASED = ROOT / "tests" / "released"
 SURFACE = json.loads((RELEASED / "9ec5183.json").read_text())
@@ -39,7 +39,7 @@ def study(tmp_path, monkeypatch, provider):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    project = Project.existing(tmp_path).edit(judge=provider.judge())
+    project = Project.existing(tmp_path).edit(judge=provider.paid_judge(), **OLD_DEFAULTS)
     project.env["HF_HUB_CACHE"] = "hub"
     return project
 

@@ -10,7 +10,7 @@ import pytest
 
 import grpoflow
 from grpoflow.errors import UserError
-from harness import ROOT, Project, stored
+from harness import OLD_DEFAULTS, ROOT, Project, stored
 
 
 @pytest.fixture
@@ -19,7 +19,10 @@ def study(tmp_path, monkeypatch):
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(logging.getLogger("grpoflow"), "propagate", True)
-    return Project.existing(tmp_path)
+    project = Project.existing(tmp_path)
+    for arm in (arm for arm in project.settings["arms"].values() if "task" in arm):  # as the changelog says
+        arm["eval"] = {"task": dict(arm["task"])}
+    return project.edit(**OLD_DEFAULTS)
 
 
 def has_ended(study, arm):
@@ -48,13 +51,21 @@ def test_it_keeps_its_splits_and_weights_is_scored_again_and_is_marked(study, mo
     assert "warning" not in capsys.readouterr().err
 
     study.settings["arms"] = {"sums": {}}
-    assert "sums seed 42 is about to be extended" in cli("check", study.edit(train={"steps": 5}).config)[2]
     before = study.trained()
-    monkeypatch.setattr(logging.getLogger("grpoflow"), "propagate", True)
-    study.run("train", "database")
-    assert "extended from step 4, which it reached under an older verifier and reader" in caplog.text
-    assert len(set(study.trained().values()) - set(before.values())) == 1
-    assert study.sql("SELECT steps, trained_under FROM runs") == [(5, "older verifier and reader")]
+    study.edit(train={"steps": 5}).run("train", "database")
+    assert len(set(study.trained().values()) - set(before.values())) == 5  # afresh, so as not to mix two verifiers
+    assert before.items() <= study.trained().items()
+    assert study.sql("SELECT steps, trained_under FROM runs") == [(5, "older reader")]
+
+
+def test_a_run_that_an_older_verifier_left_unfinished_is_kept_and_trained_afresh(study):
+    study.settings["arms"] = {"sums": {}}
+    old = study.edit().prepare().arm("sums").run(42)
+    old.reopen()
+    before = study.trained()
+    assert json.loads(study.run("train").store.arm("sums").run(42).outcome.read_text())["verifier"] == 2
+    assert len(set(study.trained().values()) - set(before.values())) == 4
+    assert before.items() <= study.trained().items()
 
 
 def test_helpers_are_adopted_once_and_declared_files_when_first_seen(study, caplog):

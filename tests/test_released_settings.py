@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import load, load_file
 
 from grpoflow.errors import UserError
+from grpoflow.pipeline.preflight import preflight
 from grpoflow.store import version1
-from harness import ROOT, Project, stored
+from harness import OLD_DEFAULTS, ROOT, Project, stored
 
 
 @pytest.fixture
@@ -25,7 +26,9 @@ def released(tmp_path, monkeypatch):
 def study(released):
     """After the changelog's upgrade steps, and without a setting that no longer makes another run."""
     released.settings["arms"]["spelled"] = {"train": {"advantage": "grpo"}}
-    return released.edit()
+    for arm in ("late", "game"):
+        released.settings["arms"][arm]["eval"] = {"task": released.settings["arms"][arm]["task"]}
+    return released.edit(**OLD_DEFAULTS)
 
 
 def assert_only_added_two_scores(study, before):
@@ -45,6 +48,16 @@ def test_a_removed_setting_is_refused_with_what_to_write_and_the_results_still_o
     before = everything(released)
     assert cli("status", "results")[1].count("finished") == len(released.settings["arms"])
     assert everything(released) == before
+
+
+def test_the_changed_defaults_stop_a_released_study_with_what_to_add(released):
+    released.settings["arms"]["spelled"] = {"train": {"advantage": "grpo"}}
+    released.edit().stage("fetch", released.store.pin("policy").stem)
+    with pytest.raises(UserError, match=r"to keep the runs:  seeds: \[42\]  and  guardrail: {window: 25}\n"):
+        preflight(released.store)
+    with pytest.raises(UserError, match=r"default of seeds from \[42\] to \[42, 43, 44\], so more runs would"):
+        preflight(released.edit(guardrail={"window": 25}).store)
+    preflight(released.edit(seeds=[42]).store)
 
 
 @pytest.mark.processes

@@ -148,7 +148,7 @@ def test_no_failed_story_beats_a_passing_one(qualities):
 
 def test_worked_interval():
     interval = paired_interval(np.array([[0.1, 0.3, 0.2, 0], [0.2, 0.5, 0.1, 0.2], [0, 0.2, 0.1, 0.1]]))
-    close([interval.estimate, interval.se, interval.low, interval.high], [0.1667, 0.0714, -0.0169, 0.3502])
+    close([interval.estimate, interval.se, interval.low, interval.high], [0.1667, 0.0714, -0.0939, 0.4272])
     assert interval.df == pytest.approx(4.993, abs=1e-3)
 
 

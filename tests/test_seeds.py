@@ -33,7 +33,7 @@ def simulate(studies, effects="normal", gain=0.0, contrasts=1, noise=0.3, equiva
 
     `gain` and `noise`, that of prompts and of samples, are in standard deviations of a paired difference over seeds.
     """
-    rng, rule = np.random.default_rng(1), Rule("main", "quality", 0.5, equivalence, repeated=True)
+    rng, rule = np.random.default_rng(1), Rule("main", "quality", 0.5, equivalence)
     level = level or look_level(LOOKS, contrasts)
     for _ in range(studies):
         arms = SEED_EFFECTS[effects](rng, (1 + contrasts, 12, 1))
@@ -43,7 +43,7 @@ def simulate(studies, effects="normal", gain=0.0, contrasts=1, noise=0.3, equiva
         rows = []
         for differences in arms[1:] - arms[0] + gain:
             for seeds in LOOKS:
-                table = {"main": (row := row_of(differences[:seeds], level, rule.repeated))}
+                table = {"main": (row := row_of(differences[:seeds], level))}
                 row["p_holm"] = corrected(row, level)
                 row["verdict"] = rule.verdict(table)
                 if rule.is_settled(table):

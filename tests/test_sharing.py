@@ -169,7 +169,7 @@ def test_check_shows_the_grouping_and_why(project, provider, cli):
         "e1": {"adapter": {"rank": 8}, "method": "rloo"},
         "full": {"adapter": {"kind": "full"}},
         "half": {"train": {"dtype": "bfloat16"}},
-        "keyed": {"judge": provider.judge()},
+        "keyed": {"judge": provider.paid_judge()},
         "later": {"init_from": "e0"},
     }
     store = project.edit(seeds=[1, 2], arms=arms, resources={"runs_per_job": 3}).store

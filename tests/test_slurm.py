@@ -159,7 +159,7 @@ def test_a_run_on_two_nodes_makes_the_one_process_update_through_a_killed_node_a
     arms = {"full": {"adapter": {"kind": "full"}}}
     for each in (study, twin):
         train = {"steps": 12, "learning_rate": 1e-4, "beta": 0.02}
-        each.edit(judge=provider.judge(concurrency=16), train=train, eval={"every": 12}, arms=arms)
+        each.edit(judge=provider.paid_judge(concurrency=16), train=train, eval={"every": 12}, arms=arms)
     twin.run("train")
     provider.delay, study.env["MOCK_JUDGE_KEY"] = 1, KEY
     study.edit(resources={"nodes": 2}, arms={"full": {"resources": {"shard": True}}})
@@ -204,7 +204,7 @@ def test_a_run_longer_than_the_time_limit_is_submitted_until_it_ends(cluster, st
     monkeypatch.chdir(study.folder)
     provider.delay = 4
     study.edit(
-        judge=provider.judge(concurrency=16),
+        judge=provider.paid_judge(concurrency=16),
         train={"steps": 40, "save_every": 40, "learning_rate": 1e-4},
         eval={"every": 40},
         guardrail={"enabled": False},

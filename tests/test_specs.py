@@ -6,8 +6,9 @@ from typing import Annotated
 
 import pytest
 
+from grpoflow.config.adapters import LoraAdapterConfig
 from grpoflow.config.block import Block
-from grpoflow.config.settings import Arm, StudyFile
+from grpoflow.config.settings import Arm
 from grpoflow.config.stages import TRAIN, Before
 from grpoflow.config.training import TrainConfig
 from grpoflow.errors import UserError
@@ -39,7 +40,7 @@ def keys(tmp_path, monkeypatch):
         (tmp_path / "study.yaml").write_text(f"{BASE}arms: {{e0: {text}}}")
         study = load_study(tmp_path / "study.yaml")
         specs, arm = Specs(study, str), study.arms["e0"]
-        setup = Setup.of(arm)
+        setup = Setup.measuring(arm)
         rows = specs.data(setup).key
         samples = specs.samples(arm, setup, arm.eval_engine.resolved(False), "validation", rows, {"weights": "w"}).key
         run = specs.run("e0", arm, arm.engine.resolved(False), rows).key
@@ -112,10 +113,10 @@ def test_the_way_that_golds_are_read_is_in_the_key_of_the_splits(keys, setting):
 def test_keys_stay_the_same_from_release_to_release(keys):
     """These change only with a default or a stage's version. Any other change orphans every stored run."""
     assert keys("{}") == {
-        "prepare": "1670590b50e83cbfa0fefcd6",
-        "run": "7fba9b5eeadd082142f94b76",
-        "samples": "bcc68366bbe8ad2bb2173bc5",
-        "scores": "cc6b3397ea79b76105c3f834",
+        "prepare": "a0c85d1d4a7a8fed978cf919",
+        "run": "8e6f68432cd241ca42a7f25e",
+        "samples": "7ce0b12908d76995664a8bce",
+        "scores": "da967199432537cdae023962",
     }
 
 
@@ -155,29 +156,11 @@ def test_status_says_why_each_stale_stage_would_run(moon, cli):
     assert reasons()[0] == "e0: r.py changed (reruns train)"
 
 
-@pytest.fixture
-def change_default(monkeypatch):
-    """Stands in for a later release, in which one of `train`'s settings has another default."""
-
-    def rebuild():
-        for block in (TrainConfig, Arm, StudyFile):
-            block.model_rebuild(force=True)
-
-    def change(name, value):
-        monkeypatch.setattr(TrainConfig.model_fields[name], "default", value)
-        monkeypatch.setattr(Arm.model_fields["train"], "default", TrainConfig.model_construct())
-        rebuild()
-
-    yield change
-    monkeypatch.undo()
-    rebuild()
-
-
-def test_a_changed_default_stops_before_any_job_and_gives_both_lines(moon, cli, change_default):
+def test_a_changed_default_stops_before_any_job_and_gives_both_lines(moon, cli, monkeypatch):
     del moon.settings["train"]["learning_rate"]
     moon.edit(train={"steps": 2}, eval={"samples": 2}).update()
     before = stored(moon)
-    change_default("learning_rate", 7e-4)
+    monkeypatch.setattr(LoraAdapterConfig, "LEARNING_RATE", 7e-4)
     with pytest.raises(UserError, match=r"default of train\.learning_rate from 3e-4 to 7e-4") as refusal:
         preflight(moon.store, False)
     assert "to keep the runs:  train: {learning_rate: 3e-4}" in str(refusal.value)

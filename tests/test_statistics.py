@@ -1,5 +1,7 @@
 """Intervals and corrections on numbers, then verdicts and selections on synthetic databases."""
 
+import json
+
 import duckdb
 import numpy as np
 import pytest
@@ -35,8 +37,22 @@ def coverage(seeds, mix, trials, prompts=100):
 @pytest.mark.parametrize("seeds", [3, 5])
 @pytest.mark.parametrize("mix", MIXES)
 def test_intervals_cover_the_truth(seeds, mix):
-    """Three seeds and an even mix cover barely over 92%, which fewer trials cannot tell from under it."""
-    assert coverage(seeds, MIXES[mix], trials=10_000 if (seeds, mix) == (3, "even") else 2000) >= 0.92
+    """The limit is 95% less three standard errors of the simulation."""
+    assert coverage(seeds, MIXES[mix], trials=1500) >= 0.933
+
+
+def false_findings(trials, seeds=3, prompts=100, seed_sd=0.3):
+    """The share of studies in which equal arms differ, with four rewards of 0 or 1 for each prompt."""
+    rng, found = np.random.default_rng(0), 0
+    for _ in range(trials):
+        logits = rng.normal(-0.8, 1, prompts) + rng.normal(0, seed_sd, (2, seeds, 1))
+        ours, theirs = rng.binomial(4, 1 / (1 + np.exp(-logits))) / 4
+        found += paired_interval(ours - theirs).p < 0.05
+    return found / trials
+
+
+def test_equal_arms_with_three_seeds_and_rewards_of_0_or_1_seldom_differ():
+    assert false_findings(2000) < 0.045
 
 
 def test_one_seed_gives_the_t_test_over_prompts():
@@ -77,6 +93,7 @@ def judge(tmp_path):
     """Build a study. Gives each contrast's row of the main metric, with the sentences that the report has for it."""
 
     def build(study, *edits):
+        (tmp_path / "study.duckdb").unlink(missing_ok=True)
         with duckdb.connect(study.write(tmp_path / "study.duckdb", *edits)) as db:
             rows = query(db, "FROM contrasts WHERE verdict IS NOT NULL ORDER BY contrast")
             verdicts = summary.content(Report(db))["verdicts"]
@@ -98,6 +115,61 @@ def test_an_arm_wins_loses_or_fails_the_margin(judge):
     assert rows[0]["text"].startswith("e1 beats e0 on deviation.")
     assert "3 paired seeds and 30 test prompts" in rows[0]["text"]
     assert "a loss beyond the margin of 0.5." in rows[1]["text"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "better", "verdict"),
+    [
+        ("tokens", {}, "worse"),
+        ("tokens", {"tokens": "higher"}, "wins"),
+        ("words", {}, "worse"),
+        ("vendi", {}, "wins"),
+        ("vendi", {"vendi": "lower"}, "worse"),
+    ],
+)
+def test_more_of_a_metric_wins_only_if_more_is_better(judge, metric, better, verdict):
+    [row] = judge(pair({metric: 20}, comparison={"metric": metric, "better": better}))
+    assert (row["verdict"], "lower is better" in row["text"]) == (verdict, verdict == "worse")
+
+
+def test_a_sweep_takes_the_point_with_the_least_of_what_is_better_lower(judge):
+    arms = {f"s{gain}": Arm({"tokens": gain}, family="s", values={"x": gain}) for gain in (30, -30, 0)}
+    [row] = judge(Study({"base": Arm()} | arms, "math", comparison={"metric": "tokens"}))
+    assert (row["arm"], row["verdict"]) == ("s-30", "wins")
+
+
+@pytest.mark.parametrize(
+    ("guard", "change", "margin", "verdict"),
+    [
+        ("gate_pass", -0.2, 0.05, "fails_margin"),
+        ("quality", -0.1, 0.5, "wins"),
+        ("tokens", 10, 3.2, "fails_margin"),
+        ("tokens", -10, 3.2, "wins"),
+    ],
+)
+def test_the_default_margin_fits_the_metrics_scale(judge, guard, change, margin, verdict):
+    [row] = judge(pair({"deviation": 0.2, guard: change}, comparison={"quality_metric": guard, "margin": None}))
+    assert (row["margin"], row["verdict"]) == (pytest.approx(margin, rel=0.05), verdict)
+
+
+@pytest.mark.parametrize("left", ["false", "prompt_id = 'test_p000'"])
+def test_a_collapse_counts_against_its_arm(judge, left):
+    """The seed keeps no value, or one by luck. The other nine would win on their own."""
+    collapse = "UPDATE test_prompt_metrics SET value = NULL WHERE arm = '%s' AND seed = 1 AND step > 0 AND NOT (%s)"
+    study = pair({"deviation": 0.2, "quality": 1}, seeds=tuple(range(1, 11)))
+    gates = "UPDATE test_metrics SET value = 0.01 WHERE arm = '%s' AND seed = 1 AND step > 0 AND metric = 'gate_pass'"
+    [row] = judge(study, collapse % ("b", left), *([gates % "b"] if left != "false" else []))
+    assert (row["verdict"], row["seeds"], row["verdict_without"]) == ("fails_margin", 10, "wins")
+    assert json.loads(row["by_seed"])["1"] < 0
+    assert "collapses under more seeds" in row["text"]
+    assert "Left out" not in row["text"]
+    [row] = judge(study, collapse % ("a", left), gates % "a")
+    assert (row["verdict"], row["seeds"]) == ("wins", 10)
+
+
+def test_an_arm_that_collapses_under_every_seed_is_worse(judge):
+    [row] = judge(pair(), "UPDATE test_prompt_metrics SET value = NULL WHERE arm = 'b' AND step > 0")
+    assert row["verdict"] == "worse"
 
 
 def test_identical_arms_differ_by_exactly_nothing(judge):

@@ -17,7 +17,6 @@ from peft import AutoPeftModelForCausalLM
 import grpoflow
 import tiny
 from grpoflow.errors import UserError
-from grpoflow.pipeline.cautions import cautions
 from grpoflow.store.formats import Damaged
 from grpoflow.store.seals import Check
 from grpoflow.system.files import staged
@@ -91,17 +90,6 @@ def test_an_edited_helper_retrains_from_the_start_and_is_never_extended(study):
     assert study.trained() == before
 
 
-def test_an_undeclared_file_is_named_in_the_job_the_database_and_at_the_next_start(study, caplog):
-    Path("word.txt").write_text("moon")
-    Path("helper.py").write_text("def count(text):\n    return text.split().count(open('word.txt').read())")
-    study.edit(train={"steps": 1}).run()
-    assert "helper.py opens word.txt, which is not declared" in caplog.text
-    assert study.sql("SELECT undeclared_files FROM runs") == [("word.txt",)]
-    Path("word.txt").write_text("king")
-    assert "word.txt, which is not declared, and has changed since" in cautions(study.edit(train={"steps": 2}).store)[0]
-    assert not cautions(study.edit(files="word.txt").store)
-
-
 @pytest.mark.parametrize(
     "change",
     [
@@ -150,7 +138,7 @@ def test_another_engine_or_other_weights_are_another_run(study):
     assert not study.edit(engine={"kind": "auto"}).prepare().arm("e0").run(42).outcome.exists()
 
 
-def test_splits_that_an_older_reader_misread_are_kept_and_marked(study, monkeypatch, capsys, cli):
+def test_splits_that_an_older_reader_misread_are_kept_and_marked(study, monkeypatch, capsys):
     study.write_prompts([f"<|user|>\n{prompt}" for prompt in tiny.PROMPTS])
     with monkeypatch.context() as older:
         older.setattr("grpoflow.data.rows.is_templated", lambda _: False)
@@ -162,7 +150,8 @@ def test_splits_that_an_older_reader_misread_are_kept_and_marked(study, monkeypa
     assert "an older reader misread prompts.jsonl" in capsys.readouterr().err
     assert study.trained() == before
     assert study.sql("SELECT trained_under FROM runs") == [("older reader",)]
-    assert "about to be extended" in cli("check", study.edit(train={"steps": 3}).config)[2]
+    with pytest.raises(UserError, match="an older reader misread it, so no more is trained"):
+        study.edit(train={"steps": 3}).run("train")
 
 
 def test_identical_weights_count_as_one_run(study):

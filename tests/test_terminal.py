@@ -36,6 +36,13 @@ def test_a_study_prints_few_lines_and_ends_with_its_verdict_or_its_cause(moon):
     assert "error: train.bad.1: bad.py:moon raised KeyError" in output
     assert output.splitlines()[-1] == "KeyError: 'no such thing'"
 
+    (moon.folder / "dies.py").write_text("import os\ndef moon(**_):\n    os.kill(os.getpid(), 9)")
+    moon.settings["arms"] = {name: {"task": {"reward": f"{name}.py:moon"}} for name in ("bad", "dies")}
+    output = moon.edit(seeds=[1], resources={"threads": 8}).snakemake("--until", "train", ok=False)
+    assert "error: train.bad.1: bad.py:moon raised KeyError" in output
+    assert "error: the train job of bad seed 1, dies seed 1 was killed" in output
+    assert "dies seed 1: killed, step 0/2" in output
+
 
 def test_a_terminal_gets_one_table_with_the_warnings_above_it(moon, monkeypatch, cli):
     screen = io.StringIO()

@@ -197,7 +197,7 @@ def history(first, last, steps=25):
 )
 def test_guardrail(first, last, reason):
     assert guardrail.collapse(history(first, last), GuardrailConfig()) == reason
-    assert guardrail.collapse(history(first, last, steps=24), GuardrailConfig()) is None
+    assert guardrail.collapse(history(first, last, steps=24), GuardrailConfig(window=25)) is None
     assert guardrail.collapse(history(first, last), GuardrailConfig(enabled=False)) is None
 
 

@@ -97,9 +97,7 @@ def score(
     """Print each row's reward and channels as a JSON line. Rows with the same prompt are one group."""
     from grpoflow.commands.score import score_file
 
-    store, name = _open(config, arm)
-    with store.study.watching(name):
-        score_file(store, name, file)
+    score_file(*_open(config, arm), file)
 
 
 @app.command()

@@ -1,11 +1,15 @@
 """The runs that one job takes through a stage, on one base model. A run alone is a cohort of one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Self
 
 from grpoflow.planning.shared import Shared
+from grpoflow.store.artifact import Artifact
 from grpoflow.store.layout import Store
+from grpoflow.study.plan import user_code
+from grpoflow.system.reads import Watch, watching
 from grpoflow.system.workspace import Workspace
 
 #: Told of a run's failure. The other runs go on unless it raises.
@@ -27,6 +31,7 @@ class Member:
         self.is_over = False
         self.error: Exception | None = None
         self._on_failure = on_failure
+        self._watch: Watch | None = None
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -42,6 +47,26 @@ class Member:
                     self.stack.__exit__(type(error), error, error.__traceback__)
                 finally:
                     self._on_failure(self, error)
+
+    def watch(self) -> None:
+        """From now until the run ends, collect what the user's code reads."""
+        store, config = self.arm.store, self.arm.config
+        if user_code(config):
+            starts = [self.arm.start(name, self.seed) for name in (config.init_from, config.teacher) if name]
+            models = (name for name in store.study.models(self.arm.name) if Path(name).is_dir())
+            covered = [store.root, store.common, *starts, *map(Path, (*store.study.code, *models))]
+            watch = Watch(store.study.declared_files(config.files), store.readings.digest, covered, store.study.secrets)
+            self._watch = self.stack.enter_context(watching(watch))
+
+    def vouch_for(self, artifact: Artifact, models: Iterable[str]) -> None:
+        """Before a result is stored, see that its models and files are those of its key, and list its reads."""
+        for model in models:
+            self.arm.store.refuse_changed_model(model)
+        if self._watch:
+            self._watch.require_declared()
+            reads = self._watch.reads(artifact.reads())
+            self.arm.store.readings.keep(reads)
+            artifact.note_reads(reads)
 
     def end(self) -> None:
         """The run has come through the stage."""

@@ -39,7 +39,7 @@ def build_task(
         embed = load_embedder(locate(store, setup.embedder).folder).embed
     sandbox = setup.task.model_dump_json(include={"sandbox"})
     checker = shared.opened(("checker", sandbox), lambda: closing(build_checker(setup.task)))
-    respond = _frozen(store, setup, caller, shared)
+    respond = _frozen(store, setup, caller, shared, steps)
     rewards = {name: _user_reward(store, setup, name, steps, shared) for name in setup.task.reward}
     return task_class(setup.task)(setup, Tools(judge, embed, checker, respond, steps is None, rewards))
 
@@ -53,7 +53,7 @@ def _user_reward(store: Store, setup: Setup, name: str, steps: int | None, share
     return RewardModel(locate(store, model), label, setup, shared)
 
 
-def _frozen(store: Store, setup: Setup, caller: Caller, shared: Shared) -> Respond | None:
+def _frozen(store: Store, setup: Setup, caller: Caller, shared: Shared, steps: int | None) -> Respond | None:
     if not isinstance(setup.task, PromptopsTaskConfig):
         return None
     from grpoflow.engines.build import build_engine
@@ -65,7 +65,7 @@ def _frozen(store: Store, setup: Setup, caller: Caller, shared: Shared) -> Respo
     config, source = setup.task.frozen, locate(store, setup.frozen_model or setup.model)
     settings = TrainConfig(dtype=setup.loading.dtype, trust_remote_code=setup.loading.trust_remote_code)
     renderer = Renderer(source, None, settings.trust_remote_code, shared)
-    peers = () if setup.is_suite else map(Setup.of, shared.arms)
+    peers = () if setup.is_suite else map(Setup.measuring if steps is None else Setup.of, shared.arms)
     # The policy's tokenizer may differ from this model's.
     longest = 2 * max(each.rollout_tokens for each in (setup, *peers)) + config.max_tokens
     log_file = store.study.results / "logs" / "vllm" / f"frozen.{caller.stage}.{caller.arm}-seed-{caller.seed}.log"

@@ -1,6 +1,5 @@
 """`grpoflow check`."""
 
-import sys
 from contextlib import closing
 
 from grpoflow.algorithms.trial import try_own_functions
@@ -11,7 +10,7 @@ from grpoflow.data.overlaps import overlaps, prepared_ids
 from grpoflow.environments.host import Host, problem_of
 from grpoflow.judge.estimate import ASSUMPTIONS, study_calls, total_usd
 from grpoflow.pipeline.grouping import Grouping
-from grpoflow.pipeline.preflight import preflight
+from grpoflow.pipeline.preflight import preflight, require_budget
 from grpoflow.pipeline.prepare import sized
 from grpoflow.pipeline.screening import entries_of, splits_of
 from grpoflow.report.cost import dollars
@@ -30,15 +29,14 @@ from grpoflow.system.secrets import take_secret
 def check(store: Store) -> None:
     """Say what a study would do. Nothing is written, and no judge is called."""
     preflight(store)
+    require_budget(store)
     store, counts = sized(store, sparing=True)
     study = store.study
     for arm in {(arm.train, tuple(arm.reward_weights.items())): arm for arm in study.arms.values()}.values():
         try_own_functions(arm, study.code)
-    setups = [setup for arm in study.arms.values() for setup in Setup.of(arm).with_suites]
+    setups = [setup for arm in study.arms.values() for setup in Setup.all_of(arm)]
     for setup in {each.task.model_dump_json(): each for each in setups if each.task.has_turns}.values():
         _try_episode(store, setup)
-    for overlap in overlaps(store, _ids):
-        print(f"warning: {overlap}", file=sys.stderr)
     up_to = "up to " if study.has_rounds else ""
     print(f"{study.source} is valid: {up_to}{len(study.runs)} runs, with results in {study.results}.\n")
     print_table(
@@ -57,6 +55,8 @@ def check(store: Store) -> None:
         ),
     )
     _print_changes(study)
+    for overlap in overlaps(store, _ids)[0]:
+        print(f"{overlap}.")
     _print_jobs(store)
     print_memory(store)
     if study.looks:

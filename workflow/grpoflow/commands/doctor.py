@@ -105,7 +105,10 @@ def _sandbox(store: Store | None) -> Finding:
 def _vllm(store: Store | None) -> Finding:
     arms = store.study.arms.values() if store else ()
     engines = [
-        engine for arm in arms for engine in (arm.engine, arm.eval_engine, Setup.of(arm).frozen_engine) if engine
+        engine
+        for arm in arms
+        for engine in (arm.engine, arm.eval_engine, *(each.frozen_engine for each in Setup.all_of(arm)))
+        if engine
     ]
     started = [engine for engine in engines if engine.starts_vllm]
     versions = []

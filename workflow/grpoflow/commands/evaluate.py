@@ -7,8 +7,10 @@ from grpoflow.errors import UserError
 from grpoflow.evaluate.sample import sample
 from grpoflow.evaluate.score import score
 from grpoflow.models.fetch import pin
+from grpoflow.pipeline.preflight import require_budget
 from grpoflow.store.layout import Store
 from grpoflow.store.studies import open_store
+from grpoflow.study.setups import Setup
 from grpoflow.system import gpus
 
 _SHOWN = ("accuracy", "reward", "format", "quality", "gate_pass", "deviation", "vendi", "words")
@@ -16,6 +18,7 @@ _SHOWN = ("accuracy", "reward", "format", "quality", "gate_pass", "deviation", "
 
 def evaluate(store: Store) -> None:
     """Sample and score the checkpoints that the DAG would, under the same keys, so that it reuses them."""
+    require_budget(store)
     gpus.use(gpus.visible(), 1)
     store = open_store(store.study, write=True)
     for model in store.study.model_listings:
@@ -23,8 +26,8 @@ def evaluate(store: Store) -> None:
             pin(store, model)
     arms = {name: arm for name in store.study.arms if (arm := store.arm(name)).is_ready}
     for name, arm in arms.items():
-        if not all(store.data(each).path.exists() for each in arm.setup.with_data):
-            raise UserError(f"the data for {name}'s eval.suites or eval.metrics is not prepared; run the workflow")
+        if not all(store.data(each).path.exists() for each in Setup.all_of(arm.config)):
+            raise UserError(f"the data that {name} is evaluated on is not prepared; run the workflow")
     runs = [(name, seed) for name, seed in store.study.runs if name in arms and arms[name].samples(seed)]
     if not runs:
         raise UserError(f"{store.study.results} has no checkpoint of {store.study.source} yet")

@@ -23,14 +23,12 @@ def print_memory(store: Store) -> None:
         try:
             shape = shape_of(arm.model)
         except UserError as error:
-            if arm.resources.plan_memory:
-                raise
             arms_by_line[f"not estimated; {error}"].append(name)
             continue
         known = arm.resources.gpu_memory_gb or own_card_gb
         for card_gb in [known] if known else _COMMON_CARDS_GB:
             plan = (plan_memory if arm.resources.plan_memory else MemoryPlan)(shape, arm, card_gb, expected_engine(arm))
-            if known or plan.faults or arm.resources.plan_memory:
+            if known or plan.faults:
                 arms_by_line[plan.describe()].append(name)
     for line, names in arms_by_line.items():
         print(f"GPU memory of {', '.join(names)}: {line}.")

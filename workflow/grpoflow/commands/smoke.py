@@ -15,13 +15,14 @@ from grpoflow.evaluate.sample import sample
 from grpoflow.evaluate.score import score
 from grpoflow.judge.estimate import Counts, prompts_evaluated, study_prompts
 from grpoflow.models.fetch import pin
-from grpoflow.pipeline.preflight import preflight
+from grpoflow.pipeline.preflight import preflight, require_budget
 from grpoflow.pipeline.prepare import prepare, sized
 from grpoflow.store.formats import read_record
 from grpoflow.store.layout import Store
 from grpoflow.study.inputs import SHIPPED_WEIGHTS
 from grpoflow.study.plan import api_judges
 from grpoflow.study.resolved import SHIPPED, Study
+from grpoflow.study.setups import Setup
 from grpoflow.system import gpus, machine
 from grpoflow.train.guardrail import History, cause_of_ties
 from grpoflow.train.stage import train
@@ -32,6 +33,8 @@ _BATCHES = 2
 def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
     """Try one arm at its real sizes. Only paid calls leave a trace, in the study's ledger and cache."""
     preflight(store)
+    if paid:
+        require_budget(store)
     store, counts = sized(store)
     gpus.use(gpus.visible(), store.study.arms[name].resources.processes)
     seed, trainer_gb = store.study.seeds[0], 0.0
@@ -39,7 +42,8 @@ def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
         scratch = Store(_trial(store.study, name, Path(folder), paid and not dry), store if paid else None)
         for model in scratch.study.models(name):
             pin(scratch, model)
-        prepare(scratch, scratch.arm(name).setup)
+        for setup in Setup.all_of(scratch.study.arms[name]):
+            prepare(scratch, setup)
         with Cohort(scratch, [(name, seed)]) as cohort:
             train(cohort, dry)
         if not dry:

@@ -12,7 +12,6 @@ import duckdb
 from grpoflow.commands.terminal import print_table
 from grpoflow.core.records import mean_of
 from grpoflow.errors import UserError
-from grpoflow.pipeline.cautions import cautions
 from grpoflow.pipeline.survey import Survey
 from grpoflow.report.cost import dollars, load_ledger, spending
 from grpoflow.report.states import State, state_of
@@ -22,6 +21,7 @@ from grpoflow.store.layout import ArmStore, Store
 from grpoflow.store.published import left_over
 from grpoflow.store.rounds import planned_runs
 from grpoflow.store.run import Run
+from grpoflow.store.studies import takeover_warnings
 
 _RECENT_STEPS = 5
 #: A step is overdue once it has taken this many times the slowest recent one, and these seconds more for a checkpoint.
@@ -115,7 +115,7 @@ def _differences(changes: Changes, arm: ArmStore, seed: int, stage: str) -> list
 
 
 def _store_notes(store: Store, survey: Survey) -> list[str]:
-    notes, study = cautions(store), store.study
+    notes, study = takeover_warnings(store), store.study
     if store.stored_runs() and (unready := [name for name in study.arms if not store.arm(name).is_ready]):
         cause = "data or models that are new, changed or moved, so the workflow has yet to see which stored runs fit"
         notes.append(f"{', '.join(unready)}: {cause}.")

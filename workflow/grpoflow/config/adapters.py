@@ -1,7 +1,7 @@
 """Settings of each kind of trainable part."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Discriminator, Field, JsonValue, Tag, field_validator
 
@@ -26,6 +26,8 @@ class AdapterConfig(Block):
     """What every adapter has."""
 
     AFFECTS = SAMPLING
+    #: The default of `train.learning_rate`. `docs/adapters.md` has the measurements behind each.
+    LEARNING_RATE: ClassVar[float] = 3e-4
 
     kind: str
 
@@ -93,6 +95,8 @@ class LoraAdapterConfig(PositionedConfig):
 class FullAdapterConfig(AdapterConfig):
     """Every weight is trained."""
 
+    LEARNING_RATE = 1e-5
+
     kind: Literal["full"]
 
     @property
@@ -102,6 +106,8 @@ class FullAdapterConfig(AdapterConfig):
 
 class ReftAdapterConfig(PositionedConfig):
     """Low-rank edits to the output of transformer blocks."""
+
+    LEARNING_RATE = 1e-4
 
     kind: Literal["loreft", "direft"]
     rank: int = Field(4, ge=1, le=1024)

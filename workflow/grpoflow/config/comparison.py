@@ -1,6 +1,6 @@
 """Settings of what is compared, over which seeds, and what decides it."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
@@ -74,13 +74,15 @@ class ComparisonConfig(Block):
     AFFECTS = REPORT
 
     metric: str | None = Field(None, min_length=1)
-    """The main metric, of which more is better, or of `kl` less. Unset: `deviation` for stories, `reward` for
-    `custom`, else `accuracy`."""
+    """The main metric. Unset: `deviation` for stories, `reward` for `custom` and `env`, else `accuracy`."""
+    better: dict[str, Literal["higher", "lower"]] = {}
+    """Which way is better, by metric, as in `{error_rate: lower}`. Unset: lower for lengths, failures, `kl` and a
+    reward with a negative weight, and else higher."""
     quality_metric: str = Field("quality", min_length=1)
     """The metric that a winner must not lose, in a study that measures it."""
-    margin: float = Field(0.5, ge=0)
-    """The non-inferiority margin: an arm wins only if the lower bound of its difference in `quality_metric` is at least
-    minus this."""
+    margin: float | None = Field(None, ge=0)
+    """The non-inferiority margin: an arm wins only if its interval rules out a greater loss in `quality_metric`. Unset:
+    5% of the metric's range, such as 0.5 for `quality` and 0.05 for `accuracy`, or else of the baseline's mean."""
     equivalence: float | None = Field(None, gt=0)
     """A difference in the main metric that is too small to matter. A contrast whose interval lies within this of 0 is
     `equivalent`."""

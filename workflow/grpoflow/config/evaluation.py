@@ -14,6 +14,7 @@ from grpoflow.config.stages import (
     REPORT,
     SAMPLE,
     SCORE,
+    Before,
 )
 from grpoflow.config.tasks import AnyTaskConfig
 from grpoflow.config.training import MAX_SAMPLES, CodeName
@@ -33,7 +34,8 @@ class SuiteConfig(Block):
     top_p: Annotated[float | None, SAMPLE] = Field(None, gt=0, le=1)
     """Nucleus sampling's share of the probability. Unset: as in `eval`."""
     max_tokens: Annotated[int | None, SAMPLE] = Field(None, ge=1, le=10_000_000)
-    """The longest completion. Unset: `train.max_tokens`."""
+    """The longest completion. Unset: as in `eval`, or the default of the suite's kind of task if that is longer and the
+    study sets no length."""
     samples: Annotated[int | None, SAMPLE] = Field(None, ge=1, le=MAX_SAMPLES)
     """Completions of each prompt. Unset: as in `eval`."""
     kl: Annotated[bool, REPORT] = True
@@ -49,8 +51,11 @@ class SuiteConfig(Block):
 
 
 class EvalConfig(Block):
-    """Evaluation of step 0, every `every` steps and the last step on validation prompts, and of the result on test."""
+    """Evaluation of step 0, every `every` steps and the last step on validation prompts, and of the result on test.
+    What is unset here is [the study's](../docs/evaluation.md#one-measure-for-all-arms), and not the arm's own."""
 
+    task: Annotated[AnyTaskConfig | None, PREPARE | SAMPLE | SCORE, Before(None)] = None
+    """Settings of `task` that differ in evaluation, such as `{system: Think first.}`, or a task of another `kind`."""
     every: Annotated[int | None, REPORT] = Field(None, ge=1)
     """Steps between evaluations on validation prompts. It must be a multiple of `train.save_every` and `train.keep`.
     Unset: the smallest such multiple that is at least 10."""
@@ -63,6 +68,8 @@ class EvalConfig(Block):
     samples every evaluated checkpoint on the test prompts."""
     samples: Annotated[int, SAMPLE] = Field(4, ge=1, le=MAX_SAMPLES)
     """Completions of each prompt."""
+    max_tokens: Annotated[int | None, PREPARE | SAMPLE, Before(None)] = Field(None, ge=1, le=10_000_000)
+    """The longest completion. Unset: `train.max_tokens`."""
     temperature: Annotated[float | None, SAMPLE] = Field(None, ge=0, le=2)
     """The sampling temperature; 0 is greedy. Unset: `train.temperature`."""
     top_p: Annotated[float | None, SAMPLE] = Field(None, gt=0, le=1)
@@ -75,9 +82,11 @@ class EvalConfig(Block):
     engine: Annotated[EngineConfig | None, SAMPLE] = None
     """An engine for evaluation only, with the settings of `engine`. Unset: the one that the run trained with."""
     judge: Annotated[JudgeConfig | None, SCORE] = None
-    """A second judge, for evaluation only, with the settings of `judge`."""
+    """The judge of evaluation, with the settings of `judge`. Unset: `judge`."""
     embedder: Annotated[str | None, SCORE | BY_CONTENT] = Field(None, min_length=1)
-    """A second embedder, for evaluation only."""
+    """The embedder of evaluation. Unset: `embedder`."""
+    channels: Annotated[list[Literal["quality", "deviation"]], SCORE, Before([])] = []
+    """Channels to measure without a weight. One that `comparison` names is added by itself if any arm has it."""
     metrics: Annotated[list[CodeName], SCORE | BY_CONTENT] = []
     """Functions of your own, as `file.py:function`, that score the stored samples. Each is called like a reward, and
     its metric takes its name."""
@@ -85,6 +94,12 @@ class EvalConfig(Block):
     """Further tasks to evaluate on, by name."""
     kl: Annotated[bool, REPORT] = False
     """Measure `kl`, each result's KL divergence from its start, on the test prompts."""
+
+    @field_validator("task", mode="before", json_schema_input_type=dict[str, Any] | None)
+    @classmethod
+    def _completed_by_the_study(cls, given: Any) -> Any:
+        """Only tells editors that a study gives some of a task's settings. `study/yardsticks.py` adds the others."""
+        return given
 
     @field_validator("metrics", mode="before", json_schema_input_type=str | list[str])
     @classmethod

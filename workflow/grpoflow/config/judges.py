@@ -1,6 +1,7 @@
 """Settings of the two judges, and the format of the embedded judge's weights."""
 
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -73,7 +74,8 @@ class ApiJudgeConfig(Block):
     price_out: Annotated[float | None, REPORT] = Field(None, ge=0)
     """Dollars per million output tokens, reasoning included."""
     budget_usd: Annotated[float | None, NOTHING] = Field(None, ge=0)
-    """The most that the whole study may spend, over all its judges, jobs and earlier attempts."""
+    """The most that the whole study may spend, over all its judges, jobs and earlier attempts. A study with a
+    [paid judge](../docs/judges.md#the-budget) must set it."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -90,6 +92,13 @@ class ApiJudgeConfig(Block):
     def source(self) -> str:
         """Who serves the model, as keys and the ledger name it."""
         return self.provider or self.base_url.rstrip("/")
+
+    @property
+    def is_paid(self) -> bool:
+        """A judge without prices is taken to be paid, unless it takes no key or runs on this machine."""
+        if self.prices:
+            return any(self.prices)
+        return bool(self.api_key_env) and urlsplit(self.base_url).hostname not in ("localhost", "127.0.0.1", "::1")
 
     @property
     def prices(self) -> tuple[float, float, float] | None:

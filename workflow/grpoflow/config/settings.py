@@ -33,8 +33,9 @@ class GuardrailConfig(Block):
 
     enabled: bool = True
     """Whether to watch for collapse. A run that diverges always stops."""
-    window: int = Field(25, ge=1)
-    """Steps in a window. The guardrail makes its first comparison after twice this many steps."""
+    window: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    """Steps in a window. The first comparison comes after twice this many. With `auto` a window is half of the steps so
+    far, from 4 up to 25, and until it is full a change must also exceed the steps' own noise."""
     min_gate_pass: float = Field(0.55, ge=0, le=1)
     """Stop when gate pass is below this and has also fallen by more than `gate_drop`."""
     gate_drop: float = Field(0.25, ge=0, le=1)
@@ -66,7 +67,7 @@ class ResourcesConfig(Block):
 
     AFFECTS = NOTHING
 
-    runs_per_job: Annotated[int, Field(ge=1)] | Literal["auto"] = 1
+    runs_per_job: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     """Train and evaluate up to this many runs [in one job](../docs/sharing.md), on one copy of the base model. `auto`
     takes as many as fit in memory."""
     threads: int | None = Field(None, ge=1)
@@ -81,7 +82,7 @@ class ResourcesConfig(Block):
     shard: bool = False
     """Spread the blocks' weights over those processes (FSDP), and with a `full` adapter their gradients and optimiser
     state too. Otherwise each has a copy (DDP)."""
-    plan_memory: bool = False
+    plan_memory: bool = True
     """Choose `engine.memory_share`, `engine.sleep` and `train.micro_batch_size`, where they are unset, to fit the GPU
     that a training job gets."""
     gpu_memory_gb: float | None = Field(None, gt=0)
@@ -145,6 +146,15 @@ class Arm(Block):
         """`eval.engine`, or its default."""
         return self.eval.engine or self.engine
 
+    def with_defaults(self) -> Self:
+        """This arm with the defaults that its task and its adapter bring. They still count as unset."""
+        written = self.train.model_fields_set
+        defaults = {"max_tokens": self.task.default_tokens, "learning_rate": self.adapter.LEARNING_RATE}
+        values: dict[str, Any] = dict(self.train) | {
+            name: value for name, value in defaults.items() if name not in written
+        }
+        return self.model_copy(update={"train": TrainConfig.model_construct(set(written), **values)})
+
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """This arm with other values for some settings, by names such as `train.steps`. They are not validated."""
         arm = self
@@ -164,8 +174,9 @@ class StudyFile(Arm):
     store: Annotated[str | None, NOTHING] = Field(None, min_length=1)
     """A folder for runs, samples, scores and verdicts, which several studies can name so that none repeats another's
     work. Unset: `store` in the results."""
-    seeds: Annotated[Seeds, REPORT] = [42]
-    """A list, with each of which every arm is trained once, or a range such as `{min: 3, max: 12}`."""
+    seeds: Annotated[Seeds, REPORT] = [42, 43, 44]
+    """A list, with each of which every arm is trained once, or a range such as `{min: 3, max: 12}`. A verdict needs
+    three."""
     arms: Annotated[dict[str, dict[str, Any] | None], REPORT] = Field(min_length=1)
     """Each arm's name, and the settings that it changes."""
     sweep: Annotated[dict[str, Any], REPORT] = {}

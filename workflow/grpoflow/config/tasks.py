@@ -32,6 +32,7 @@ _CODE = (
     *("input_output", "inputs", "outputs", "public_tests", "private_tests", "generated_tests", "starter_code"),
 )
 _CONSTRAINTS = ("instruction_id_list", "kwargs", "ground_truth")
+_THINKING_TOKENS = 3584
 
 
 class HubData(Block):
@@ -83,6 +84,8 @@ class TaskConfig(Block):
     KEEPS_COLUMNS: ClassVar[bool] = False
     #: Whether the guardrail goes by gates and diversity, and not by the main channel.
     HAS_GATES: ClassVar[bool] = False
+    #: The default of `train.max_tokens`: enough for a worked answer or a program.
+    MAX_TOKENS: ClassVar[int] = 512
 
     kind: Annotated[str, EVERY_STAGE]
     data: Annotated[list[Source], PREPARE | BY_CONTENT] = Field(min_length=1)
@@ -158,6 +161,11 @@ class TaskConfig(Block):
         return prompt if chat and self.template == default else self.template.replace("{prompt}", prompt)
 
     @property
+    def default_tokens(self) -> int:
+        """The default of `train.max_tokens`, with room for any thinking."""
+        return self.MAX_TOKENS + _THINKING_TOKENS * self.thinking
+
+    @property
     def has_turns(self) -> bool:
         """Whether a rollout is an episode, in which the policy may take several turns."""
         return bool(self.tools or self.environment)
@@ -213,6 +221,7 @@ class StoryTaskConfig(TaskConfig):
     MEASURES = ("gate_pass", "words")
     VALUES = ("words",)
     HAS_GATES = True
+    MAX_TOKENS = 128
 
     kind: Literal["story"] = "story"
     system: str | None = "You write very short stories."
@@ -322,6 +331,7 @@ class PromptopsTaskConfig(SandboxedTaskConfig, MathGoldSettings):
     COLUMNS = ("type", "answer", "tests", "schema", "expected")
     CHANNELS = {"correctness": 1.0, "format": 0.1, "brevity": 0.1}
     MEASURES = ("truncated", "format", "words", "leaked", "accuracy_no_prompt", "accuracy_step_by_step")
+    MAX_TOKENS = 128
 
     kind: Literal["promptops"]
     system: str | None = "You write system prompts for another language model."

@@ -82,16 +82,17 @@ class TrainConfig(Block):
     """Prompts in each step."""
     group_size: int = Field(8, ge=2, le=MAX_SAMPLES)
     """Completions of each prompt."""
-    max_tokens: Annotated[int, PREPARE | SAMPLING] = Field(72, ge=1, le=10_000_000)
-    """A completion that has not ended by this length is truncated, in evaluation too."""
+    max_tokens: Annotated[int, PREPARE | SAMPLING] = Field(default_factory=lambda: 512, ge=1, le=10_000_000)
+    """A completion that has not ended by this length is truncated. Unset: 128 for `story` and `promptops`, 512 for
+    other tasks, and 3,584 more with `task.thinking`."""
     temperature: float = Field(0.9, gt=0, le=2)
     """The sampling temperature."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample among the likeliest tokens that together have this probability. 1 turns it off."""
     top_k: int = Field(0, ge=0, le=10_000_000)
     """Sample among this many likeliest tokens, before `top_p` is applied. 0 turns it off."""
-    learning_rate: float = Field(3e-4, gt=0)
-    """The learning rate."""
+    learning_rate: float = Field(default_factory=lambda: 3e-4, gt=0)
+    """The learning rate. Unset: 1e-5 for a `full` adapter, 1e-4 for ReFT, and else 3e-4."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after warm-up."""
     warmup_steps: int = Field(0, ge=0)

@@ -1,11 +1,12 @@
 """Finds test prompts that some arm trains on. An arm's own splits share none, but other data can."""
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from grpoflow.config.evaluation import SUITE
 from grpoflow.store.layout import Store
 from grpoflow.study.setups import Setup
 
@@ -24,32 +25,43 @@ class Overlap:
 
     def __str__(self) -> str:
         found = f"{self.shared:,} of the {self.prompts:,} prompts of {self.tested}"
-        return f"{found} are also in the training data of {self.trained}, which flatters the result on them"
+        return f"{found} are also in the training data of {self.trained}, whose contrasts leave them out"
 
 
-def overlaps(store: Store, read: ReadIds) -> list[Overlap]:
-    """Each pair of a test set and a training set that have prompts in common."""
+def overlaps(store: Store, read: ReadIds) -> tuple[list[Overlap], dict[str, list[str]]]:
+    """Each test set and training set that share prompts, and for each arm its held-out prompts that it has met.
+
+    An arm has also met the training prompts of the arms that it starts from or is taught by.
+    """
     study = store.study
-    tests: dict[Path, dict[str, None]] = defaultdict(dict)
-    arms: dict[Path, list[str]] = defaultdict(list)
-    readers = {}
+    setups: dict[Path, Setup] = {}
+
+    def place(setup: Setup) -> Path:
+        setups[path := store.data(setup).path] = setup
+        return path
+
+    training = {name: place(Setup.of(arm)) for name, arm in study.arms.items() if arm.train.steps}
+    tested = {name: [place(each) for each in Setup.measuring(arm).with_suites] for name, arm in study.arms.items()}
+    ids = {path: own for path, setup in setups.items() if len(setups) > 1 and (own := read(store, setup))}
+
+    @functools.cache
+    def shared(held_out: Path, split: str, trained: Path) -> set[str]:
+        return ids.get(held_out, {}).get(split, set()) & ids.get(trained, {}).get("train", set())
+
+    met: dict[str, set[str]] = defaultdict(set)
+    arms: dict[tuple[str, Path, Path], list[str]] = defaultdict(list)
     for name, arm in study.arms.items():
-        own = Setup.of(arm)
-        arms[record := store.data(own).path].append(name)
-        readers[record] = own
-        for split, suite in own.suites.items():
-            readers[record := store.data(suite).path] = suite
-            tests[record][f"the suite {split.removeprefix(SUITE)}"] = None
-    for record, names in arms.items():
-        tests[record][f"the test split of {', '.join(names)}"] = None
-    ids = {record: found for record, setup in readers.items() if len(readers) > 1 and (found := read(store, setup))}
-    return [
-        Overlap(" and ".join(tests[tested]), ", ".join(trainers), len(common), len(ids[tested]["test"]))
-        for tested in ids
-        for trained in (record for record in arms if record in ids)
-        if (trainers := [name for name in arms[trained] if study.arms[name].train.steps])
-        and (common := ids[tested]["test"] & ids[trained]["train"])
+        lineage = {training[each] for each, _ in study.with_parents([(name, 0)]) if each in training}
+        labels = ["the test split", *(f"the suite {suite}" for suite in arm.eval.suites)]
+        for (label, held_out), trained in itertools.product(zip(labels, tested[name], strict=True), sorted(lineage)):
+            met[name] |= shared(held_out, "validation", trained) | shared(held_out, "test", trained)
+            if shared(held_out, "test", trained):
+                arms[label, held_out, trained].append(name)
+    found = [
+        Overlap(label, ", ".join(names), len(shared(held_out, "test", trained)), len(ids[held_out]["test"]))
+        for (label, held_out, trained), names in arms.items()
     ]
+    return found, {name: sorted(prompts) for name, prompts in met.items()}
 
 
 def prepared_ids(store: Store, setup: Setup) -> dict[str, set[str]] | None:

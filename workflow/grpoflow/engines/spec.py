@@ -45,8 +45,8 @@ class EngineSpec:
     @staticmethod
     def longest_of(arm: Arm, context: int | None, training: bool) -> int:
         """The most tokens of one of an arm's prompts and its completion. Evaluation has its suites' too."""
-        setup = Setup.of(arm)
-        longest = max(each.rollout_tokens for each in ([setup] if training else setup.with_suites))
+        setups = [Setup.of(arm)] if training else Setup.measuring(arm).with_suites
+        longest = max(each.rollout_tokens for each in setups)
         return min(longest, context or longest)
 
     @classmethod

@@ -93,6 +93,7 @@ class _Evaluation:
         """Store a file."""
         assert self._engine
         samples, groups = self._wanted.pop((split, step)), [asdict(each.group) for each in drawn.groups()]
+        self.member.vouch_for(samples, [self.member.arm.config.model])
         for scores in self.member.arm.scores(samples, split).values():  # those of lost samples need not fit these
             scores.stored.discard()
         samples.write({"engine": self._engine[0], "seconds": drawn.seconds, "groups": groups})
@@ -124,7 +125,7 @@ class _Evaluation:
 
         arm, config, study = self.member.arm, self.member.arm.config, self.member.arm.store.study
         require_gpu(config.resources)
-        self.member.stack.enter_context(study.watching(arm.name))
+        self.member.watch()
         settings, reason = resolve_engine(
             arm.eval_engine(self._run), vllm_obstacle(config), loading.device().type == "cuda"
         )

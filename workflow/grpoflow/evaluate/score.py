@@ -37,7 +37,7 @@ def score(cohort: Cohort, only: Collection[tuple[str, int]] | None = None) -> No
     """Score each run's samples, or `only` those of some splits and steps, unless another run or job has."""
     for member in cohort.unfinished():
         with member.working():
-            member.stack.enter_context(cohort.store.study.watching(member.arm.name))
+            member.watch()
             _score_run(member, cohort.shared, only)
             member.end()
 
@@ -57,6 +57,7 @@ def _score_run(member: Member, shared: Shared, only: Collection[tuple[str, int]]
                 seed_global_generators(samples.spec.key)
                 started, scored = time.perf_counter(), scorer(split, groups, step)
                 seconds = time.perf_counter() - started
+                member.vouch_for(scores, arm.store.study.models(arm.name))
                 scores.write({"samples": samples.stored.digest(), "seconds": seconds, "groups": scored})
                 log.info("%s: scored step %d on %s", member.label, step, split)
 

@@ -50,17 +50,15 @@ def call_usd(judge: ApiJudgeConfig, tokens_in: int, tokens_out: int) -> float | 
 
 def planned_calls(study: Study, name: str, steps: int, prompts: int) -> list[Calls]:
     """The calls of so many training steps and evaluated prompts of one arm."""
-    arm = study.arms[name]
-    judges = {each.judge.model_dump_json(): each.judge for each in Setup.of(arm).scorers.values()}
-    wanted = [
-        ("train", arm.judge, 0 if arm.train.is_supervised else steps // arm.train.iterations * arm.train.completions)
-    ]
-    wanted += [("eval", judge, prompts * arm.eval.samples) for judge in judges.values()]
-    rounds = {"train": 1 + arm.train.max_refills, "eval": 1}
+    arm, train = study.arms[name], study.arms[name].train
+    scorers = {each.judge.model_dump_json(): each for each in Setup.measuring(arm).scorers.values()}
+    wanted = [("train", Setup.of(arm), 0 if train.is_supervised else steps // train.iterations * train.completions)]
+    wanted += [("eval", scorer, prompts * arm.eval.samples) for scorer in scorers.values()]
+    rounds = {"train": 1 + train.max_refills, "eval": 1}
     return [
-        Calls(name, stage, judge, count, *_usd(study, arm, judge), rounds[stage])
-        for stage, judge, count in wanted
-        if Setup.of(arm).uses_judge
+        Calls(name, stage, setup.judge, count, *_usd(study, setup), rounds[stage])
+        for stage, setup, count in wanted
+        if setup.uses_judge
     ]
 
 
@@ -74,7 +72,7 @@ def study_prompts(study: Study, counts: Counts) -> dict[str, int]:
     prompts, starts = {}, []
     for name in counts:
         arm = study.arms[name]
-        start = (arm.model, arm.task, Setup.of(arm).eval, arm.judge, arm.train.max_tokens)
+        start = (arm.model, Setup.measuring(arm).eval, arm.judge)
         untrained = len(study.seeds_of(name)) if arm.init_from else start not in starts
         starts += [] if arm.init_from else [start]
         planned = evaluations(arm, arm.train.steps)
@@ -98,9 +96,9 @@ def total_usd(parts: Iterable[tuple[int, float | None]]) -> float | None:
     return None if None in amounts else sum(filter(None, amounts), 0.0)
 
 
-def _usd(study: Study, arm: Arm, judge: JudgeConfig) -> tuple[float | None, float | None]:
-    if not isinstance(judge, ApiJudgeConfig):
+def _usd(study: Study, setup: Setup) -> tuple[float | None, float | None]:
+    if not isinstance(judge := setup.judge, ApiJudgeConfig):
         return 0.0, 0.0
     tokens = input_tokens(Rubric(study.rubric_of(judge)).messages("", "")) + PROMPT_TOKENS
-    tokens += arm.task.max_episode_tokens if arm.task.has_turns else arm.train.max_tokens
+    tokens += setup.task.max_episode_tokens if setup.task.has_turns else setup.max_tokens
     return call_usd(judge, tokens, min(REPLY_TOKENS, judge.max_tokens)), call_usd(judge, tokens, judge.max_tokens)

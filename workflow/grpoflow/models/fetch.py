@@ -12,8 +12,9 @@ from grpoflow.errors import UserError
 from grpoflow.store.formats import Damaged, read_record
 from grpoflow.store.layout import Store
 from grpoflow.store.seals import Stored
-from grpoflow.study.models import content_id, possible_ids
+from grpoflow.study.models import content_id, listing, possible_ids
 from grpoflow.system.hashing import file_digests, folder_files
+from grpoflow.system.reads import changed_error
 
 _WANTED = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.py"]
 _HUB_ERRORS = (OSError, errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError)
@@ -80,6 +81,8 @@ def pin(store: Store, name: str) -> None:
         "folder": str(found.folder),
         "bytes": sum(path.stat().st_size for path in folder_files(found.folder).values()),
     }
+    if not found.revision and listing(found.folder) != store.study.model_listings[name]:
+        raise changed_error(name)
     stored.write_record(record, indent=2)
 
 
@@ -98,6 +101,7 @@ def locate(store: Store, name: str) -> Pretrained:
     """The model as the study pinned it, with no network if its files are still there."""
     if not store.pin(name).exists():
         return fetch(name)
+    store.refuse_changed_model(name)
     record = read_record(store.pin(name))
     if record["revision"] and Path(record["folder"]).is_dir():
         return Pretrained(Path(record["folder"]), name.partition("@")[0], record["revision"])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import os
 import re
 import sys
@@ -21,7 +22,7 @@ from grpoflow.errors import UserError, suggest
 from grpoflow.pipeline.grouping import Grouping, Job
 from grpoflow.pipeline.jobs import SHARED_MACHINE_VARIABLE, STUDY_VARIABLE, frozen_study
 from grpoflow.pipeline.outdated import hold_database, release_database, report_partly
-from grpoflow.pipeline.preflight import preflight, restore_models, warn
+from grpoflow.pipeline.preflight import preflight, require_budget, restore_models, warn
 from grpoflow.pipeline.requests import Requests
 from grpoflow.pipeline.resources import Resources
 from grpoflow.pipeline.retries import Retries
@@ -41,6 +42,7 @@ from grpoflow.study.resolved import Study
 from grpoflow.study.setups import Setup
 from grpoflow.system.files import remove
 from grpoflow.system.process import describe
+from grpoflow.system.reads import DIGESTS_VARIABLE, variable_digests
 
 DEFAULT_STUDY = Path("config/config.yaml")
 
@@ -103,6 +105,7 @@ class Controller:
             if workflow.is_main_process:
                 self.store = open_store(_read_study(workflow, config if self._is_module else None))
                 preflight(self.store, self._uses_conda)
+                require_budget(self.store)
             else:  # the Snakemake that a cluster starts for one job
                 self.store = Store(frozen_study())
         self.study, self.results = self.store.study, self.store.study.results
@@ -136,6 +139,7 @@ class Controller:
             if self._wants_database:
                 hold_database(self.store)
         os.environ[STUDY_VARIABLE] = str(frozen_path(self.results).absolute())
+        os.environ[DIGESTS_VARIABLE] = json.dumps(variable_digests(self.study.secrets))
         if self._workflow.local_exec:
             os.environ[SHARED_MACHINE_VARIABLE] = "1"
             self._resources.limit_to_machine()
@@ -247,8 +251,8 @@ class Controller:
         stages, found = self._survey.stages(runs[0]), [self._begun]
         found += [self._requests.receipts(before, wildcards.job) for before in stages[: stages.index(stage)]]
         for name in dict.fromkeys(name for name, _ in runs):
-            setup = Setup.of(self.study.arms[name])
-            found += self._prepared({"train": [setup], "sample": setup.with_suites, "score": setup.with_data}[stage])
+            setups = Setup.all_of(self.study.arms[name])
+            found += self._prepared(setups[:1] if stage == "train" else setups)
             found += map(
                 self.store.pin, self.study.models(name) if stage == "score" else self.study.training_models(name)
             )

@@ -205,13 +205,14 @@ def main(stage: str, log_file: str, *wildcards: str) -> int:
     if store.failure(stage, *wildcards).exists():
         return 1
     try:
-        if stage in ("prepare", *RUN_STAGES):  # a model that was moved is known again only now that it is pinned
-            store = open_store(store.study, write=True)
-        if stage in RUN_STAGES:
-            work_through(store, stage, wildcards[0], Path(log_file))
-        else:
-            gpus.use([], 1)
-            STAGES[stage](store, *wildcards)
+        with Requests(store).working(stage, ".".join(wildcards)):
+            if stage in ("prepare", *RUN_STAGES):  # a model that was moved is known again only now that it is pinned
+                store = open_store(store.study, write=True)
+            if stage in RUN_STAGES:
+                work_through(store, stage, wildcards[0], Path(log_file))
+            else:
+                gpus.use([], 1)
+                STAGES[stage](store, *wildcards)
     except Exception as error:
         _record_failure(store, error, "", Path(log_file), stage, *wildcards)
         return 1

@@ -16,6 +16,8 @@ from rich.text import Text
 
 from grpoflow.core.records import mean_of
 from grpoflow.errors import UserError
+from grpoflow.pipeline.requests import Requests
+from grpoflow.pipeline.survey import RUN_STAGES
 from grpoflow.pipeline.tables import text_table
 from grpoflow.report.context import Report
 from grpoflow.report.cost import dollars, load_ledger, spending
@@ -137,13 +139,16 @@ class LiveView:
                 load_ledger(db, store)
                 spent = {(part["arm"], part["seed"]): part["total_usd"] for part in spending(db)["by_run"]}
         main = str(self._study.comparison.metric)
-        rows = []
+        requests, rows = Requests(store), []
+        killed = {run for job in requests.killed() if job[0] in RUN_STAGES for run in requests.read(*job)}
         for name, seed in planned_runs(store) if self._runs is None else self._runs:
             state, train = state_of(store, name, seed), self._study.arms[name].train
             recent = state.run.history(state.steps, max(1, state.steps - _RECENT_STEPS + 1)) if state.run else []
             status = "waiting" if state.status in ("missing", "interrupted") else state.status
             if state.run and state.run.outcome.exists() and store.arm(name).is_evaluated(seed):
                 status += " and evaluated"
+            elif (name, seed) in killed and state.status != "failed":
+                status = "killed" if status == "waiting" else f"{status}, then killed"
             known = (each for each in (_IN_TRAINING.get(main, main), "reward", "loss") if recent and each in recent[-1])
             figure_name = next(known, main)
             metric = (figure_name, mean_of([step.get(figure_name) for step in recent]))

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from grpoflow.engines.spec import require_vllm
 from grpoflow.errors import UserError
-from grpoflow.pipeline.cautions import cautions
 from grpoflow.pipeline.survey import preparation
 from grpoflow.store.artifact import Prepared
 from grpoflow.store.changes import Changes
@@ -18,6 +17,7 @@ from grpoflow.store.identity import READER_VERSION
 from grpoflow.store.layout import Store
 from grpoflow.store.seals import ledger_loss
 from grpoflow.store.spec import Spec
+from grpoflow.store.studies import takeover_warnings
 from grpoflow.study.setups import Setup
 
 _ROWS_CHECKED = 10_000  # a fault further down stops the prepare job
@@ -29,10 +29,10 @@ def preflight(store: Store, under_conda: bool = False) -> None:
     study = store.study
     if loss := ledger_loss(store.ledger):
         raise loss
-    for warning in (*study.warnings, *cautions(store)):
+    for warning in (*study.warnings, *takeover_warnings(store)):
         print(f"warning: {warning}", file=sys.stderr)
     Changes(store).refuse_changed_defaults(study.runs)
-    setups = [setup for arm in study.arms.values() for setup in Setup.of(arm).with_data]
+    setups = [setup for arm in study.arms.values() for setup in Setup.all_of(arm)]
     for setup in {
         (preparation(store, each), each.task.model_dump_json(), *each.eval.metrics): each for each in setups
     }.values():
@@ -40,7 +40,7 @@ def preflight(store: Store, under_conda: bool = False) -> None:
         if setup.task.reward_functions or not store.data(setup).path.exists():
             _check_files(store, setup)
     for arm in study.arms.values():
-        for engine in filter(None, (arm.engine, arm.eval_engine, Setup.of(arm).frozen_engine)):
+        for engine in filter(None, (arm.engine, arm.eval_engine, *(each.frozen_engine for each in Setup.all_of(arm)))):
             if engine.starts_vllm and not under_conda:
                 require_vllm(engine)
     for model in study.model_listings:
@@ -48,6 +48,26 @@ def preflight(store: Store, under_conda: bool = False) -> None:
             from grpoflow.models.fetch import check_exists
 
             check_exists(model, study.source)
+
+
+def require_budget(store: Store) -> None:
+    """Refuse a study that would call a paid judge with no limit."""
+    judge = next((judge for judge in store.study.api_judges if judge.is_paid), None)
+    if judge is None or store.study.budget_usd is not None:
+        return
+    from grpoflow.judge.estimate import study_calls, total_usd
+    from grpoflow.pipeline.prepare import sized
+    from grpoflow.report.cost import dollars
+
+    store, counts = sized(store, sparing=True)
+    paid = [each for each in study_calls(store.study, counts) if getattr(each.judge, "is_paid", False)]
+    usd, calls = total_usd((each.count, each.usd) for each in paid), sum(each.count for each in paid)
+    key = "judge" if any(arm.judge == judge for arm in store.study.arms.values()) else "eval.judge"
+    cost = "whose cost is not known until price_in and price_out are set" if usd is None else f"or {dollars(usd)}"
+    raise UserError(
+        f"{store.study.source}: {key}.budget_usd: is required, since {judge.model} is paid for. The estimate is "
+        f"{calls:,} calls, {cost}. For a judge that is free, set both prices to 0"
+    )
 
 
 def warn(warnings: Collection[str]) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from grpoflow.core.records import Example
 from grpoflow.data.entries import sources_of
-from grpoflow.errors import UserError
 from grpoflow.pipeline.screening import splits_of
 from grpoflow.pipeline.survey import preparation
 from grpoflow.store.artifact import contents
@@ -17,6 +16,7 @@ from grpoflow.store.layout import Store
 from grpoflow.study.setups import Setup
 from grpoflow.system.hashing import digest, file_digest, folder_digest
 from grpoflow.system.locks import lease
+from grpoflow.system.reads import changed_error
 from grpoflow.tasks.checked import runs_code
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,8 @@ def prepare(store: Store, setup: Setup) -> None:
         splits = splits_of(store, setup)
         for path in (source for source, _ in sources_of(setup.task) if isinstance(source, str)):
             if (folder_digest if Path(path).is_dir() else file_digest)(Path(path)) != store.study.data_digests[path]:
-                raise UserError(f"{path}: the file changed after the study started; run the command again")
+                raise changed_error(path)
+        store.refuse_changed_model(setup.model)
         held = {split: contents(examples) for split, examples in splits.examples.items()}
         rows, before = digest(held), read_record(data.path) if is_recorded else {}
         if before.get("rows", rows) != rows:
@@ -78,14 +79,21 @@ def sized(store: Store, sparing: bool = False) -> tuple[Store, dict[str, dict[st
     depends on it.
     """
     found: dict[str, dict[str, int]] = {}
-    arms = [(arm, preparation(store, arm.setup)) for arm in map(store.arm, store.study.arms)]
-    for arm, job in arms:
-        needed = arm.setup.uses_judge or store.study.arms[arm.name].train.epochs or not sparing
-        if arm.data.path.exists():
-            found[job] = arm.data.record["counts"]
-        elif job not in found and (needed or not store.downloads(arm.setup.task)):
-            found[job] = {split: len(rows) for split, rows in splits_of(store, arm.setup, False).examples.items()}
-    counts = {arm.name: found[job] for arm, job in arms if job in found}
+
+    def sizes(setup: Setup, needed: bool) -> dict[str, int]:
+        if (data := store.data(setup)).path.exists():
+            return dict(data.record["counts"])
+        if (job := preparation(store, setup)) not in found and (needed or not store.downloads(setup.task)):
+            found[job] = {split: len(rows) for split, rows in splits_of(store, setup, False).examples.items()}
+        return found.get(job, {})
+
+    counts = {}
+    for name, arm in store.study.arms.items():
+        setups = (Setup.of(arm), Setup.measuring(arm))
+        needed = bool(any(each.uses_judge for each in setups) or arm.train.epochs or not sparing)
+        trained, measured = (sizes(each, needed) for each in setups)
+        if trained and measured:
+            counts[name] = measured | {"train": trained["train"]}
     resized = Store(store.study.for_prompts({name: sizes["train"] for name, sizes in counts.items()}))
     resized.unmigrated = store.unmigrated
     return resized, counts

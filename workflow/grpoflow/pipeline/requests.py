@@ -1,12 +1,14 @@
 """The files through which the controller and a cohort's jobs speak. They last for one command."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from grpoflow.store.formats import read_record, write_record
 from grpoflow.store.layout import Store
-from grpoflow.system.files import staged
+from grpoflow.system.files import remove, staged
+from grpoflow.system.locks import claim, is_leased
 
 
 class Requests:
@@ -22,6 +24,21 @@ class Requests:
     def read(self, stage: str, job: str) -> list[tuple[str, int]]:
         """What `write` wrote."""
         return [(arm, seed) for arm, seed in read_record(self.folder / f"{job}.{stage}.json")["runs"]]
+
+    @contextmanager
+    def working(self, stage: str, job: str) -> Iterator[None]:
+        """Leave a mark that only a kill does not remove."""
+        mark = self.folder / f"{job or 'study'}.{stage}.working"
+        with ExitStack() as stack:
+            if claim(mark, stack, wait=False):
+                mark.touch()
+                stack.callback(remove, mark)
+            yield
+
+    def killed(self) -> list[tuple[str, str]]:
+        """The stage and name of each job that has ended without a word, and has not been started again."""
+        marks = (mark for mark in sorted(self.folder.glob("*.working")) if not is_leased(mark) and mark.exists())
+        return [(stage, job) for job, _, stage in (mark.stem.rpartition(".") for mark in marks)]
 
     def receipts(self, stage: str, job: str) -> Path:
         """The job's output: a folder with a file for each run that succeeded."""

@@ -22,7 +22,7 @@ RUN_STAGES = ("train", "sample", "score")
 
 def preparations(store: Store) -> dict[str, Setup]:
     """A setup for each set of splits that the study reads, by `preparation`."""
-    setups = (setup for arm in store.study.arms.values() for setup in Setup.of(arm).with_data)
+    setups = (setup for arm in store.study.arms.values() for setup in Setup.all_of(arm))
     return {preparation(store, setup): setup for setup in setups}
 
 
@@ -93,8 +93,8 @@ class Survey:
         with suppress(Damaged):  # the job that meets the damaged record mends it
             done.append(arm.is_ready and self._is_trained(arm, seed))
             samples = arm.samples(seed) if done[0] else {}
-            has_suites = all(self._store.data(suite).path.exists() for suite in arm.setup.suites.values())
-            done.append(all([has_suites, *map(self._is_whole, samples.values())]))
+            has_data = all(self._store.data(each).path.exists() for each in arm.measuring.with_suites)
+            done.append(all([has_data, *map(self._is_whole, samples.values())]))
             done.append(False not in list(map(self._is_whole, arm.with_scores(samples))))
         first = [*done, False].index(False)
         self.due |= {(stage, arm.name, seed) for stage in RUN_STAGES[first:]}

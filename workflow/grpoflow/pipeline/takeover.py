@@ -18,6 +18,7 @@ def take_over(store: Store, survey: Survey) -> None:
     open_store(store.study, write=True)  # before freezing, since it reads the study that an earlier release froze
     store.unmigrated.clear()
     freeze(store)
+    store.readings.freeze()
     for folder in (Requests(store).folder, store.failures):
         remove(folder)
     warn(compare_readers(store))

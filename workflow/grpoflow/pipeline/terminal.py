@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from grpoflow import BUNDLE
+from grpoflow.pipeline.requests import Requests
+from grpoflow.pipeline.survey import RUN_STAGES
 from grpoflow.store.layout import Store
 from grpoflow.system.process import WARNINGS_VARIABLE
 from snakemake_logger_plugin_grpoflow import LogHandler
@@ -54,9 +56,12 @@ class Terminal:
         failures = sorted(self._store.failures.glob("[!.]*"))
         for path in failures:
             print(f"error: {path.name}: {path.read_text(encoding='utf-8')}", file=sys.stderr)
-        if self._view and not failures:
-            cause = "a job ended early with no message, as when it is killed or runs out of memory or time"
-            print(
-                f"error: {cause}; the same command carries on. Snakemake's log is {', '.join(map(str, logs))}",
-                file=sys.stderr,
-            )
+        requests = Requests(self._store)
+        advice = f"the same command carries on. Snakemake's log is {', '.join(map(str, logs))}"
+        for stage, job in (killed := requests.killed()):
+            runs = [f"{arm} seed {seed}" for arm, seed in requests.read(stage, job)] if stage in RUN_STAGES else []
+            whose = f" of {', '.join(runs)}" if runs else ""
+            cause = "was killed, as when it runs out of memory or time"
+            print(f"error: the {stage} job{whose} {cause}; {advice}", file=sys.stderr)
+        if self._view and not (failures or killed):
+            print(f"error: a job ended early with no message; {advice}", file=sys.stderr)

@@ -31,14 +31,14 @@ def common_ground(study: Study, name: str, seed: int) -> dict[str, Any]:
 
     A job waits for every run that one of its own starts from, so one failure would hold up unrelated runs.
     """
-    arm, setup = study.arms[name], Setup.of(study.arms[name])
+    arm = study.arms[name]
     return {
         "model": arm.model,
         **{f"train.{key}": getattr(arm.train, key) for key in sorted({*LOADING, "float32_head"})},
         "engine": arm.engine,
         "eval.engine": arm.eval.engine,
         "resources": arm.resources.model_dump(exclude={"reward_timeout", "env_timeout"}),
-        "the frozen model": (setup.frozen_model, setup.frozen_engine),
+        "the frozen model": [(each.frozen_model, each.frozen_engine) for each in (Setup.of(arm), Setup.measuring(arm))],
         "API keys": [passed_keys(study, arm, stage) for stage in ("train", "sample")],
         "the run that it starts from": [(parent, seed) for parent in study.parents(name)],
     }
@@ -47,7 +47,7 @@ def common_ground(study: Study, name: str, seed: int) -> dict[str, Any]:
 def passed_keys(study: Study, arm: Arm, stage: str) -> set[str]:
     """The variables with API keys that a job of this arm is given."""
     needed = job_secrets(arm, stage)
-    in_episodes = any(setup.task.episode_code for setup in Setup.of(arm).with_suites)
+    in_episodes = any(setup.task.episode_code for setup in Setup.all_of(arm))
     if in_episodes or (stage != "sample" and any(key.startswith(("task.", "eval.")) for key, _ in user_code(arm))):
         needed |= {"OPENAI_API_KEY"} - study.secrets  # a user's function may call a model itself
     return needed

@@ -13,6 +13,7 @@ from grpoflow.report.exports import Exports
 from grpoflow.report.paths import PathHider
 from grpoflow.report.sql import Rows, query
 from grpoflow.report.wording import in_order
+from grpoflow.stats.decisions import Rule
 
 #: Text, or text with a small note under it.
 Cell = str | tuple[str, str]
@@ -41,25 +42,21 @@ class Report:
         self.outdated: str | None = study.get("outdated") and self.paths.text(study["outdated"])
         self.config: dict[str, Any] = self.paths.settings(config) | {"command": self.paths.text(command)}
         self.arms: list[str] = list(self.config["arms"])
-        self.main: str = self.config["comparison"]["metric"]
+        self.rule = Rule(**self.config["comparison"])
+        self.main = self.rule.metric
         self.runs = self.query("FROM runs ORDER BY rowid")
         for run in self.runs:
-            run |= {key: self.paths.text(run[key]) for key in ("reason", "undeclared_files") if run.get(key)}
+            run |= {key: self.paths.text(run[key]) for key in ("reason", "undeclared_files") if run[key]}
         found = self.query("SELECT metric FROM metrics UNION SELECT metric FROM test_metrics")
         self.metrics = in_order((row["metric"] for row in found), self.main)
 
-    def query(self, sql: str, *parameters: object) -> Rows:
+    def query(self, sql: str, *parameters: object, **named: object) -> Rows:
         """A query's rows."""
-        return query(self.db, sql, *parameters)
+        return query(self.db, sql, *parameters, **named)
 
-    def rows_of(self, table: str) -> Rows:
-        """All of a table that the database of an earlier release lacks."""
-        exists = self.query("FROM duckdb_tables() WHERE table_name = ?", table)
-        return self.query(f"FROM {table} ORDER BY rowid") if exists else []
-
-    def by_arm(self, sql: str, *parameters: object) -> Rows:
+    def by_arm(self, sql: str, *parameters: object, **named: object) -> Rows:
         """A query's rows, with the arms in the study's order."""
-        return sorted(self.query(sql, *parameters), key=lambda row: self.arms.index(row["arm"]))
+        return sorted(self.query(sql, *parameters, **named), key=lambda row: self.arms.index(row["arm"]))
 
     def weights(self) -> dict[str, list[str | None]]:
         """For each arm, what identifies the weights of each of its runs that has a result."""

@@ -1,25 +1,29 @@
 """Fills `selections` and `contrasts`: what is chosen on validation, and what can be claimed on test."""
 
+import functools
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
 from duckdb import DuckDBPyConnection
 
 from grpoflow.core.records import Floats
 from grpoflow.report.equal_cost import equal_cost_rows
 from grpoflow.report.flags import flagged_runs
+from grpoflow.report.outcomes import OUTCOMES, outcomes_of
 from grpoflow.report.selections import selections
 from grpoflow.report.sql import Rows, as_table, insert, query
 from grpoflow.stats.decisions import NO_INTERVAL, Row, Rule, corrected, is_testable, row_of
 from grpoflow.stats.intervals import ALPHA, holm
+from grpoflow.stats.metrics import default_margin
 from grpoflow.stats.sequential import look_level
 
 #: What `runs.weights` holds for a run whose result is its untrained model.
 BASE_MODEL = "base model"
+#: These come from an arm's own judge and embedder, so two arms are compared by them only if those are the same.
+_BY_TRAINING_SCORER = {f"train_{name}" for name in ("quality", "deviation", "vendi", "unjudged")}
 
 
 @dataclass(frozen=True)
@@ -34,32 +38,39 @@ class _Pairing:
     repeated: int = 0
     #: For each metric, each seed's mean difference.
     by_seed: dict[str, dict[int, float]] = field(default_factory=dict)
+    #: Further columns of the main metric's row.
+    columns: Row = field(default_factory=dict)
 
     def table(self, rule: Rule, level: float) -> dict[str, Row]:
-        rows = {name: row_of(each, level, rule.repeated) for name, each in self.differences.items()}
-        return {rule.metric: dict(NO_INTERVAL)} | rows
+        rows = {rule.metric: NO_INTERVAL} | {name: row_of(each, level) for name, each in self.differences.items()}
+        return rows | {rule.metric: rows[rule.metric] | self.columns}
 
 
 _Outcome = tuple[_Pairing, dict[str, Row]]
+#: Pairs one contrast's arms over some seeds.
+_Pair = Callable[[Sequence[int]], _Pairing]
 
 
 def add_contrasts(db: DuckDBPyConnection) -> None:
     """Every declared contrast gets a row for the main metric, which holds its verdict."""
     config = json.loads(query(db, "SELECT config FROM study")[0]["config"])
     db.execute("DELETE FROM selections; DELETE FROM contrasts; DELETE FROM equal_cost; DELETE FROM flagged_runs")
-    insert(db, "selections", chosen := selections(db, config))
+    rule, seeds = Rule(**config["comparison"]), config["seeds"]
+    insert(db, "flagged_runs", flagged := flagged_runs(db, [rule.metric, rule.quality_metric]))
+    insert(db, "selections", chosen := selections(db, config, rule))
     real = {row["family"]: row["arm"] for row in chosen if row["best"]} | {arm: arm for arm in config["arms"]}
     pairs = [(real.get(contrast["arm"]), real.get(contrast["baseline"])) for contrast in config["contrasts"]]
-    rule, seeds = Rule(**config["comparison"], repeated=bool(config.get("looks"))), config["seeds"]
+    pairers: list[_Pair] = [functools.partial(_pair, db, config, rule, *pair) for pair in pairs]
     if looks := config.get("looks"):
         level = guard_level = look_level(tuple(looks), len(pairs))
-        outcomes = [_until_settled(db, pair, [seeds[:count] for count in looks], rule, level) for pair in pairs]
+        outcomes = [
+            _until_settled(pair, _looks_taken(db, arms, [seeds[:count] for count in looks]), rule, level)
+            for arms, pair in zip(pairs, pairers, strict=True)
+        ]
     else:
         level, guard_level = ALPHA / max(len(pairs), 1), ALPHA
-        outcomes = _at_once([_pair(db, *pair, seeds) for pair in pairs], rule)
-
-    insert(db, "flagged_runs", flagged := flagged_runs(db, [rule.metric, rule.quality_metric]))
-    _without_flagged(db, pairs, outcomes, flagged, rule, level if looks else None)
+        outcomes = _at_once([pair(seeds) for pair in pairers], rule)
+    _without_flagged(pairers, pairs, outcomes, flagged, rule, level if looks else None)
 
     for index, ((arm, baseline), (pairing, table)) in enumerate(zip(pairs, outcomes, strict=True)):
         for name, means in pairing.by_seed.items():
@@ -69,7 +80,9 @@ def add_contrasts(db: DuckDBPyConnection) -> None:
         main |= _further_cost(db, [arm, baseline], main)
         ids = {"contrast": index, "arm": arm, "baseline": baseline}
         shared = ids | {"repeated_seeds": pairing.repeated, "planned_seeds": len(pairing.seeds)}
-        insert(db, "contrasts", [{**shared, "metric": name, **table[name]} for name in table])
+        trained = _trained_prompts(db, [arm, baseline])
+        rows = [{**shared, "metric": name, "trained_prompts": trained.get(name, 0), **table[name]} for name in table]
+        insert(db, "contrasts", rows)
         if arm and baseline:
             found = equal_cost_rows(db, arm, baseline, pairing.seeds, rule.metric, guard_level)
             insert(db, "equal_cost", [ids | row for row in found])
@@ -85,20 +98,22 @@ def _at_once(pairings: list[_Pairing], rule: Rule) -> list[_Outcome]:
     return list(zip(pairings, tables, strict=True))
 
 
-def _until_settled(
-    db: DuckDBPyConnection, arms: tuple[str | None, str | None], looks: list[list[int]], rule: Rule, level: float
-) -> _Outcome:
-    """Replay the looks. A contrast keeps the seeds that settled it, even if its arms got more for other contrasts."""
+def _looks_taken(db: DuckDBPyConnection, arms: Sequence[str | None], looks: list[list[int]]) -> list[list[int]]:
     tried = query(db, "SELECT seed FROM runs WHERE arm = ? INTERSECT SELECT seed FROM runs WHERE arm = ?", *arms)
-    for seeds in [seeds for seeds in looks if {row["seed"] for row in tried}.issuperset(seeds)] or [[]]:
-        pairing, table = _at_look(_pair(db, *arms, seeds), rule, level)
+    return [seeds for seeds in looks if {row["seed"] for row in tried}.issuperset(seeds)] or [[]]
+
+
+def _until_settled(pair: _Pair, looks: list[list[int]], rule: Rule, level: float) -> _Outcome:
+    """Replay the looks. A contrast keeps the seeds that settled it, even if its arms got more for other contrasts."""
+    for seeds in looks:
+        pairing, table = _at_look(pair(seeds), rule, level)
         if table[rule.metric]["settled"]:
             break
     return pairing, table
 
 
 def _without_flagged(
-    db: DuckDBPyConnection,
+    pairers: Sequence[_Pair],
     pairs: Sequence[tuple[str | None, str | None]],
     outcomes: Sequence[_Outcome],
     flagged: Rows,
@@ -107,10 +122,10 @@ def _without_flagged(
 ) -> None:
     """Note in each contrast its flagged seeds, and the verdict that it would have without them."""
     pairings = []
-    for arms, (pairing, table) in zip(pairs, outcomes, strict=True):
+    for pair, arms, (pairing, table) in zip(pairers, pairs, outcomes, strict=True):
         seeds = sorted({run["seed"] for run in flagged if run["arm"] in arms}.intersection(pairing.seeds))
         table[rule.metric]["flagged_seeds"] = json.dumps(seeds) if seeds else None
-        pairings.append(_pair(db, *arms, [seed for seed in pairing.seeds if seed not in seeds]) if seeds else pairing)
+        pairings.append(pair([seed for seed in pairing.seeds if seed not in seeds]) if seeds else pairing)
     others = [_at_look(pairing, rule, level) for pairing in pairings] if level else _at_once(pairings, rule)
     for (_, table), (_, other) in zip(outcomes, others, strict=True):
         if table[rule.metric]["flagged_seeds"]:
@@ -159,7 +174,9 @@ def _further_cost(db: DuckDBPyConnection, arms: Sequence[str | None], row: Row) 
     return {"seconds_needed": seconds, "usd_needed": None if each["unpriced"] else usd}
 
 
-def _pair(db: DuckDBPyConnection, arm: str | None, baseline: str | None, seeds: Sequence[int]) -> _Pairing:
+def _pair(
+    db: DuckDBPyConnection, config: Row, rule: Rule, arm: str | None, baseline: str | None, seeds: Sequence[int]
+) -> _Pairing:
     """Differences over those of `seeds` that both arms have a result for, and the test prompts that they share.
 
     Seeds with the same weights in both arms are samples of one pair of runs, so their differences are averaged.
@@ -168,32 +185,61 @@ def _pair(db: DuckDBPyConnection, arm: str | None, baseline: str | None, seeds: 
             PARTITION BY coalesce(a.weights, seed::VARCHAR), coalesce(b.weights, seed::VARCHAR)
         ) AS pair
         FROM runs a JOIN runs b USING (seed)
-        WHERE a.arm = $1 AND b.arm = $2 AND list_contains($3, seed)
+        WHERE a.arm = $arm AND b.arm = $baseline AND list_contains($seeds, seed)
             AND a.chosen_step IS NOT NULL AND b.chosen_step IS NOT NULL"""
-    given: tuple[Any, ...] = (arm, baseline, list(seeds))
-    [counts] = query(db, f"SELECT count(*) AS seeds, count(DISTINCT pair) AS pairs FROM ({pairs})", *given)
+    sides = {"arm": arm, "baseline": baseline}
+    [counts] = query(
+        db,
+        f"""WITH pairs AS ({pairs})
+        SELECT count(*) AS seeds, count(DISTINCT pair) AS pairs,
+            (SELECT count(*) FILTER (arm = $arm) - count(*) FILTER (arm = $baseline)
+                FROM flagged_runs SEMI JOIN pairs USING (seed) WHERE lacks_values) AS more_collapses
+        FROM pairs""",
+        **sides,
+        seeds=list(seeds),
+    )
     if not counts["seeds"]:
         return _Pairing(seeds, {}, "no_runs")
     found = query(
         db,
-        f"""WITH chosen AS (FROM test_prompt_metrics JOIN runs USING (arm, seed) WHERE step = chosen_step),
+        f"""WITH outcomes AS ({OUTCOMES}),
         merged AS (
             SELECT metric, pair, prompt_id,
-                avg(a.value - b.value ORDER BY seed) FILTER (isfinite(a.value - b.value)) AS difference
-            FROM chosen a JOIN chosen b USING (metric, seed, prompt_id) JOIN ({pairs}) USING (seed)
-            WHERE a.arm = $1 AND b.arm = $2 GROUP BY ALL
+                avg(a.value - b.value ORDER BY seed) AS difference, avg(b.value ORDER BY seed) AS level
+            FROM outcomes a JOIN outcomes b USING (metric, seed, prompt_id) JOIN ({pairs}) USING (seed)
+            WHERE a.arm = $arm AND b.arm = $baseline GROUP BY ALL
         )
-        SELECT metric, list(pair) AS seeds, list(prompt_id) AS prompts, list(difference) AS differences
+        SELECT metric, list(pair) AS seeds, list(prompt_id) AS prompts, list(difference) AS differences,
+            avg(level ORDER BY pair, prompt_id) AS level
         FROM merged GROUP BY metric ORDER BY metric""",
-        *given,
+        **sides,
+        **outcomes_of([arm, baseline], seeds, rule),
     )
+    trainers = [[config["arms"][side].get(key) for key in ("judge", "embedder")] for side in (arm, baseline)]
+    found = [row for row in found if trainers[0] == trainers[1] or row["metric"] not in _BY_TRAINING_SCORER]
+    level = next((row["level"] for row in found if row["metric"] == rule.quality_metric), None)
+    columns = {
+        "margin": default_margin(rule.quality_metric, level or 0) if rule.margin is None else rule.margin,
+        "more_collapses": max(0, counts["more_collapses"]),
+    }
     differences = {
         row["metric"]: as_table(row["seeds"], row["prompts"], row["differences"], counts["pairs"]) for row in found
     }
     lack = "unmeasured" if found else "no_shared_prompts"
-    return _Pairing(
-        seeds, differences, lack, counts["seeds"] - counts["pairs"], {r["metric"]: _means(r) for r in found}
+    by_seed = {row["metric"]: _means(row) for row in found}
+    return _Pairing(seeds, differences, lack, counts["seeds"] - counts["pairs"], by_seed, columns)
+
+
+def _trained_prompts(db: DuckDBPyConnection, arms: Sequence[str | None]) -> dict[str, int]:
+    """For each metric, how many of its test prompts either arm trained on."""
+    found = query(
+        db,
+        """SELECT metric, count(DISTINCT prompt_id) AS prompts
+        FROM test_prompt_metrics SEMI JOIN trained_prompts USING (arm, prompt_id)
+        WHERE list_contains(?, arm) GROUP BY metric""",
+        list(arms),
     )
+    return {row["metric"]: row["prompts"] for row in found}
 
 
 def _means(row: Row) -> dict[int, float]:

@@ -1,7 +1,6 @@
 """Builds `study.duckdb` from the store, beside its final place, and renames it in."""
 
 import json
-import logging
 import math
 import os
 import shlex
@@ -22,6 +21,7 @@ from grpoflow.report.cost import load_ledger
 from grpoflow.report.episodes import insert_completions, make_room_for_user_columns
 from grpoflow.report.sql import Rows, insert, run_script
 from grpoflow.report.states import state_of
+from grpoflow.stats.metrics import sign_of
 from grpoflow.store.artifact import Artifact
 from grpoflow.store.formats import read_record
 from grpoflow.store.layout import ArmStore, Store
@@ -31,8 +31,6 @@ from grpoflow.store.seals import Check, Stored
 from grpoflow.study.resolved import Study
 from grpoflow.study.setups import Setup
 from grpoflow.system.files import remove
-
-log = logging.getLogger(__name__)
 
 #: The version of the tables, in `study.format`.
 FORMAT = 1
@@ -60,10 +58,6 @@ def fill_database(db: duckdb.DuckDBPyConnection, store: Store) -> None:
     """Make every table from what the store holds now."""
     add_results(db, store, planned_runs(store))
     _add_prompts(db, store)
-    found = overlaps(store, prepared_ids)
-    insert(db, "test_overlaps", list(map(asdict, found)))
-    for overlap in found:
-        log.warning("warning: %s", overlap)
 
 
 def add_results(
@@ -80,6 +74,9 @@ def add_results(
             f"""INSERT INTO {prefix}metrics SELECT arm, seed, step, metric, avg(value ORDER BY prompt_id),
             count(value), count(*) - count(value) FROM {prefix}prompt_metrics GROUP BY ALL ORDER BY ALL"""
         )
+    found, trained = overlaps(store, prepared_ids)
+    insert(db, "test_overlaps", list(map(asdict, found)))
+    insert(db, "trained_prompts", [{"arm": arm, "prompt_id": each} for arm, ids in trained.items() for each in ids])
     if with_training:
         load_ledger(db, store)
     add_contrasts(db)
@@ -93,7 +90,7 @@ def _config(store: Store) -> dict[str, Any]:
         **study.model_dump(include={"looks", "tuning_seeds"}, exclude_defaults=True),
         "arms": {name: arm.model_dump(mode="json") for name, arm in arms.items()},
         "weights": {name: arm.reward_weights for name, arm in arms.items()},
-        "judged": {name: Setup.of(arm).uses_judge for name, arm in arms.items()},
+        "judged": {name: Setup.measuring(arm).uses_judge for name, arm in arms.items()},
         "command": _command(study),
         "folders": [str(path) for path in (Path.cwd(), study.results.absolute().parent, Path.home())],
     }
@@ -113,7 +110,7 @@ def _add_run(db: duckdb.DuckDBPyConnection, store: Store, name: str, seed: int, 
     state, ids = state_of(store, name, seed), {"arm": name, "seed": seed}
     row = {**ids, "status": state.status, "reason": state.reason, "steps": state.steps}
     if run := state.run:
-        row |= {"trained_under": state.trained_under, "undeclared_files": ", ".join(run.opened_files()) or None}
+        row |= {"trained_under": state.trained_under, "undeclared_files": ", ".join(run.reads()) or None}
         row["folder"] = str(run.folder.relative_to(store.common))
         _add_steps(db, run, state.steps if with_training else 0, ids)
         row |= _add_evaluations(db, store.arm(name), seed)
@@ -156,10 +153,11 @@ def _add_evaluations(db: duckdb.DuckDBPyConnection, arm: ArmStore, seed: int) ->
     columns: dict[str, Any] = {}
     if arm.is_evaluated(seed):
         main, steps = arm.store.study.comparison.metric, [step for split, step in files if split == "test"]
+        sign = sign_of(str(main), arm.store.study.comparison.better)
 
         def merit(step: int) -> tuple[float, int]:
             mean = mean_of([row["value"] for row in rows["validation", step][1] if row["metric"] == main])
-            return -math.inf if mean is None or arm.config.eval.select == "last" else mean, step
+            return -math.inf if mean is None or arm.config.eval.select == "last" else sign * mean, step
 
         chosen = max(steps[1:] or steps, key=merit)
         own = [
@@ -241,7 +239,7 @@ def _add_prompts(db: duckdb.DuckDBPyConnection, store: Store) -> None:
     """The text of every prompt that was trained or evaluated on."""
     import pyarrow.ipc
 
-    prepared = (store.data(setup) for arm in store.study.arms.values() for setup in Setup.of(arm).with_suites)
+    prepared = (store.data(setup) for arm in store.study.arms.values() for setup in Setup.all_of(arm))
     folders = {data.arrow.require(Check.SIZES) for data in prepared if data.path.exists()}
     for path in sorted(path for folder in folders for path in folder.glob("*/*.arrow")):
         with pyarrow.ipc.open_stream(path) as reader:

@@ -12,7 +12,7 @@ _PLACE = ("arm", "seed", "suite", "step", "prompt_id", "sample")
 
 def make_room_for_user_columns(db: DuckDBPyConnection, study: Study) -> None:
     """A user's reward may be named `turns` in a task that has none, and its values need not be whole."""
-    setups = (each for arm in study.arms.values() for each in Setup.of(arm).with_suites if not each.task.has_turns)
+    setups = (each for arm in study.arms.values() for each in Setup.all_of(arm) if not each.task.has_turns)
     if any(name.casefold() == "turns" for setup in setups for name in setup.metrics):
         for table in _SPLITS:
             db.execute(f"ALTER TABLE {table} DROP turns")

@@ -19,7 +19,10 @@ _COSTS = {
 }
 _AT_BUDGET = """
     WITH costs AS ({costs}),
-    curves AS (FROM prompt_metrics WHERE arm IN ($1, $2) AND list_contains($3, seed) AND metric = $4),
+    curves AS (
+        FROM prompt_metrics ANTI JOIN trained_prompts USING (arm, prompt_id)
+        WHERE arm IN ($1, $2) AND list_contains($3, seed) AND metric = $4
+    ),
     spent AS (
         SELECT p.arm, p.seed, p.step, coalesce(sum(c.cost ORDER BY c.step), 0) AS spent
         FROM (SELECT DISTINCT arm, seed, step FROM curves) p

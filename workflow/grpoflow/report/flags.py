@@ -20,8 +20,8 @@ _GATE_DROP = 0.25
 def flagged_runs(db: DuckDBPyConnection, metrics: list[str]) -> Rows:
     """One row for each such run. `metrics` are those that decide a verdict."""
     found: dict[tuple[str, int], dict[str, Any]] = {}
-    for row in (*_without_signal(db), *_failing_gates(db), *_outlying(db, metrics)):
-        found.setdefault((row["arm"], row["seed"]), row)
+    for row in (*_failing_gates(db), *_unmeasured(db, metrics), *_without_signal(db), *_outlying(db, metrics)):
+        found.setdefault((row["arm"], row["seed"]), {"lacks_values": False} | row)
     return list(found.values())
 
 
@@ -53,7 +53,22 @@ def _failing_gates(db: DuckDBPyConnection) -> Iterator[dict[str, Any]]:
         _GATE_DROP,
     ):
         reason = f"its gate pass fell from {row.pop('before'):.2f} to {row.pop('after'):.2f}"
-        yield row | {"kind": "collapsed", "reason": reason}
+        yield row | {"kind": "collapsed", "reason": reason, "lacks_values": True}
+
+
+def _unmeasured(db: DuckDBPyConnection, metrics: list[str]) -> Iterator[dict[str, Any]]:
+    """A result with no value at all, though its start or another of its arm's seeds has some."""
+    for row in query(
+        db,
+        """SELECT arm, seed, metric FROM test_prompt_metrics JOIN runs USING (arm, seed)
+        WHERE list_contains(?, metric) AND chosen_step NOT NULL GROUP BY arm, seed, metric
+        QUALIFY count(*) FILTER (isfinite(value) AND step = chosen_step) = 0
+            AND sum(count(*) FILTER (isfinite(value))) OVER (PARTITION BY arm, metric) > 0
+        ORDER BY ALL""",
+        metrics,
+    ):
+        reason = f"it has no {phrase(row.pop('metric'))} on any test prompt"
+        yield row | {"kind": "collapsed", "reason": reason, "lacks_values": True}
 
 
 def _outlying(db: DuckDBPyConnection, metrics: list[str]) -> Iterator[dict[str, Any]]:

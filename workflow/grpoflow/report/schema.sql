@@ -38,6 +38,9 @@ CREATE TABLE test_samples AS SELECT *, NULL::VARCHAR AS suite FROM samples;
 CREATE TABLE test_prompt_metrics AS FROM prompt_metrics;
 CREATE TABLE test_metrics AS FROM metrics;
 
+-- The held-out prompts that are in the training data of an arm, or of one that it starts from.
+CREATE TABLE trained_prompts (arm VARCHAR, prompt_id VARCHAR);
+
 -- What `add_contrasts` derives from the tables above.
 CREATE TABLE selections (
     family VARCHAR, arm VARCHAR, settings JSON, metric VARCHAR, value DOUBLE,
@@ -49,9 +52,10 @@ CREATE TABLE contrasts (
     p DOUBLE, p_holm DOUBLE, verdict VARCHAR, seeds_needed INTEGER, contrast INTEGER, repeated_seeds INTEGER,
     level DOUBLE, planned_seeds INTEGER, settled BOOLEAN, prompts_needed INTEGER, seeds_with_prompts INTEGER,
     seconds_needed DOUBLE, usd_needed DOUBLE,
-    by_seed JSON, missing_in_seeds INTEGER, flagged_seeds JSON, verdict_without VARCHAR
+    by_seed JSON, missing_in_seeds INTEGER, flagged_seeds JSON, verdict_without VARCHAR,
+    margin DOUBLE, more_collapses INTEGER, trained_prompts INTEGER
 );
-CREATE TABLE flagged_runs (arm VARCHAR, seed BIGINT, kind VARCHAR, reason VARCHAR);
+CREATE TABLE flagged_runs (arm VARCHAR, seed BIGINT, kind VARCHAR, reason VARCHAR, lacks_values BOOLEAN);
 CREATE TABLE equal_cost (
     contrast INTEGER, arm VARCHAR, baseline VARCHAR, metric VARCHAR, cost VARCHAR, budget DOUBLE,
     estimate DOUBLE, low DOUBLE, high DOUBLE, seeds INTEGER, prompts INTEGER

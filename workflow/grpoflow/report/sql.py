@@ -17,9 +17,9 @@ def run_script(db: DuckDBPyConnection, name: str) -> None:
     db.execute(Path(__file__).with_name(name).read_text(encoding="utf-8"))
 
 
-def query(db: DuckDBPyConnection, sql: str, *parameters: object) -> Rows:
+def query(db: DuckDBPyConnection, sql: str, *parameters: object, **named: object) -> Rows:
     """A query's rows as dictionaries."""
-    cursor = db.execute(sql, parameters)
+    cursor = db.execute(sql, named or parameters)
     names = [column[0] for column in cursor.description]
     return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
 

@@ -47,4 +47,6 @@ def _state(arm: ArmStore, seed: int) -> State:
         return State("running", None, steps, run)
     if failure.exists():
         return State("failed", failure.read_text(encoding="utf-8"), steps, run)
-    return State(*(("interrupted", "its job ended early") if steps else ("missing", "it has not started")), steps, run)
+    if steps or run.attempt_mark.exists():
+        return State("interrupted", "its job was killed or ran out of time", steps, run)
+    return State("missing", "it has not started", steps, run)

@@ -5,8 +5,9 @@ from collections.abc import Collection
 from typing import Any
 
 from grpoflow.report.cost import dollars
+from grpoflow.report.measures import remarks_on_measure
 from grpoflow.report.wording import count, duration, figure, phrase
-from grpoflow.stats.decisions import as_gain
+from grpoflow.stats.decisions import Rule
 from grpoflow.stats.intervals import ENOUGH_SEEDS, MOST_SEEDS
 
 Row = dict[str, Any]
@@ -24,6 +25,7 @@ _HEADLINES = {
     "no_shared_prompts": "{arm} and {baseline} cannot be compared: they share no test prompts.",
     "unmeasured": "{arm} and {baseline} cannot be compared: no test prompt has {metric} measured for both.",
 }
+_COLLAPSES = "{arm} gains {metric} over {baseline}, but collapses under more seeds, so it does not win."
 #: Each verdict in a word or two.
 LABELS = {
     **{"wins": "wins", "worse": "worse", "fails_margin": "fails the margin", "open": "no difference shown"},
@@ -46,10 +48,12 @@ def verdict(
 
     `metrics` are all that the study has. The `single` arms have one saved policy under all of their several seeds.
     """
-    comparison = config["comparison"]
+    comparison, rule = config["comparison"], Rule(**config["comparison"])
     main, guard = rows[comparison["metric"]], comparison["quality_metric"]
     names = {side: main[side] or declared[side] for side in ("arm", "baseline")}
     headline = _HEADLINES[main["verdict"]].format(**names, metric=phrase(main["metric"]), quality=phrase(guard or "-"))
+    if main["verdict"] == "fails_margin" and main["more_collapses"]:
+        headline = _COLLAPSES.format(**names, metric=phrase(main["metric"]))
     detail = [
         f"{main[side]} is the best of the sweep {declared[side]} on validation."
         if main[side]
@@ -57,15 +61,24 @@ def verdict(
         for side in names
         if main[side] != declared[side]
     ]
+    if main["arm"] and main["baseline"]:
+        detail += remarks_on_measure(config["arms"], main["arm"], main["baseline"])
+    detail += [
+        f"{count(row['trained_prompts'], 'test prompt')} that an arm trained on "
+        f"{'is' if row['trained_prompts'] == 1 else 'are'} left out of both arms' {phrase(row['metric'])}."
+        for row in filter(None, map(rows.get, dict.fromkeys((main["metric"], guard))))
+        if row["trained_prompts"]
+    ]
     if main["prompts"]:
         quality = rows.get(guard) if guard != main["metric"] else None
         unchecked = main["verdict"] == "wins" and guard in metrics and guard not in rows
         detail = [
             _difference(main, len(config["contrasts"]), len(config.get("looks", ())), single),
+            f"For {phrase(main['metric'])}, lower is better." if rule.sign(main["metric"]) < 0 else "",
             f"The interval lies within {comparison['equivalence']:g} of 0." if main["verdict"] == "equivalent" else "",
             f"By seed: {by_seed(main)}." if main.get("by_seed") and main["seeds"] > 1 else "",
             _repeats(main, single),
-            _margin(quality, comparison["margin"], main["verdict"]) if quality else "",
+            _margin(quality, rule, main["margin"], main["verdict"]) if quality else "",
             f"Not both arms measure {phrase(guard)}, so the margin was not checked." if unchecked else "",
             _outlook(main),
             _gaps(main, main.get("planned_seeds") or len(config["seeds"])),
@@ -96,6 +109,8 @@ def cautions(main: Row, flagged: list[Row], gate_pass: dict[str, tuple[float | N
     own = [run for run in flagged if run["arm"] in arms and run["seed"] in seeds]
     for arm, kind, group, reason in grouped_flags(own):
         found.append(f"{arm} seed{'s' * (len(group) > 1)} {', '.join(map(str, group))} {_FLAGS[kind]}: {reason}.")
+    if any(run["lacks_values"] for run in own):
+        found.append("Where a collapsed seed has no value, it counts with the worst value of either arm.")
     if seeds and main["verdict_without"] == "no_runs":
         found.append("No other seed is left to compare.")
     elif seeds:
@@ -156,18 +171,18 @@ def _difference(main: Row, contrasts: int, looks: int, single: Collection[str]) 
     return text
 
 
-def _margin(quality: Row, margin: float, kind: str) -> str:
+def _margin(quality: Row, rule: Rule, margin: float, kind: str) -> str:
     if kind not in ("wins", "fails_margin"):
         return "" if quality["estimate"] is None else f"{_estimate(quality)}."
     if quality["low"] is None:
         return f"Too few test prompts have {phrase(quality['metric'])} to check its margin."
-    gain = as_gain(quality["metric"], quality)
+    gain = rule.as_gain(quality["metric"], quality)
     if gain["high"] < -margin:
-        return f"{_estimate(quality)}, a loss beyond the margin of {margin:g}."
+        return f"{_estimate(quality)}, a loss beyond the margin of {margin:.3g}."
     if gain["low"] < -margin:
-        return f"{_estimate(quality)}, so a loss beyond the margin of {margin:g} is not ruled out."
+        return f"{_estimate(quality)}, so a loss beyond the margin of {margin:.3g} is not ruled out."
     few = f", but on only {count(quality['seeds'], 'seed')}" if quality["seeds"] < ENOUGH_SEEDS else ""
-    return f"{_estimate(quality)}, which clears the margin of {margin:g}{few}."
+    return f"{_estimate(quality)}, which clears the margin of {margin:.3g}{few}."
 
 
 def _outlook(main: Row) -> str:

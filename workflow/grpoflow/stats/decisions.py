@@ -1,13 +1,14 @@
 """From a contrast's paired differences to its verdict, and to what would settle it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from grpoflow.core.records import Floats
 from grpoflow.stats.intervals import ALPHA, ENOUGH_SEEDS, paired_interval, seeds_needed
+from grpoflow.stats.metrics import sign_of
 
 Row = dict[str, Any]
 
@@ -21,20 +22,31 @@ class Rule:
 
     metric: str
     quality_metric: str
-    margin: float
+    #: None leaves it to each contrast. The one in force is `margin` in the main metric's row.
+    margin: float | None = None
     equivalence: float | None = None
-    #: Whether it is looked at again as seeds are added, which calls for the cautious interval.
-    repeated: bool = False
+    better: Mapping[str, str] = field(default_factory=dict)
+
+    def sign(self, metric: str) -> int:
+        """1 if more of a metric is better, and else -1."""
+        return sign_of(metric, self.better)
+
+    def as_gain(self, metric: str, row: Row) -> Row:
+        """A row of differences, turned so that more is better."""
+        if self.sign(metric) > 0 or row["estimate"] is None:
+            return row
+        bounds = {} if row["low"] is None else {"low": -row["high"], "high": -row["low"]}
+        return row | {"estimate": -row["estimate"]} | bounds
 
     def guard(self, table: Mapping[str, Row]) -> Row | None:
         """The gain in the metric that a winner must not lose, if the arms measure it."""
         if self.quality_metric == self.metric or self.quality_metric not in table:
             return None
-        return as_gain(self.quality_metric, table[self.quality_metric])
+        return self.as_gain(self.quality_metric, table[self.quality_metric])
 
     def verdict(self, table: Mapping[str, Row]) -> str:
         """`table` has each metric's row, and the main one has its corrected p in `p_holm`."""
-        main, quality = as_gain(self.metric, table[self.metric]), self.guard(table)
+        main, quality = self.as_gain(self.metric, table[self.metric]), self.guard(table)
         if main["p"] is None:
             return "one_prompt"
         if (
@@ -51,14 +63,16 @@ class Rule:
             return "open"
         if main["estimate"] < 0:
             return "worse"
-        return "wins" if not quality or (is_testable(quality) and quality["low"] >= -self.margin) else "fails_margin"
+        keeps_quality = not quality or (is_testable(quality) and quality["low"] >= -main["margin"])
+        return "wins" if keeps_quality and not main.get("more_collapses") else "fails_margin"
 
     def is_settled(self, table: Mapping[str, Row]) -> bool:
         """Whether more seeds could not be expected to change the verdict."""
-        verdict, quality = table[self.metric]["verdict"], self.guard(table)
-        if verdict == "fails_margin":
-            return bool(quality and is_testable(quality) and quality["high"] < -self.margin)
-        return verdict not in ("open", "few_seeds", "unmeasured")
+        main, quality = table[self.metric], self.guard(table)
+        if main["verdict"] == "fails_margin":
+            is_lost = quality and is_testable(quality) and quality["high"] < -main["margin"]
+            return bool(is_lost or main.get("more_collapses"))
+        return main["verdict"] not in ("open", "few_seeds", "unmeasured")
 
     def needs(
         self, table: Mapping[str, Row], differences: Mapping[str, Floats], level: float, guard_level: float
@@ -70,14 +84,12 @@ class Rule:
             nulls = [0.0, *([float(np.copysign(self.equivalence or 0, main["estimate"]))] if inside else [])]
             differences_SP = differences[self.metric]
         elif quality and main["verdict"] == "fails_margin" and not self.is_settled(table):
-            nulls, level = [-self.margin * sign_of(self.quality_metric)], guard_level
+            nulls, level = [-main["margin"] * self.sign(self.quality_metric)], guard_level
             differences_SP = differences[self.quality_metric]
         else:
             return {}
         for factor in (1, *_PROMPT_FACTORS):
-            if found := [
-                count for null in nulls if (count := seeds_needed(differences_SP, level, null, factor, self.repeated))
-            ]:
+            if found := [count for null in nulls if (count := seeds_needed(differences_SP, level, null, factor))]:
                 if factor == 1:
                     return {"seeds_needed": min(found)}
                 if min(found) <= max(2 * main["seeds"], 10):
@@ -85,22 +97,9 @@ class Rule:
         return {}
 
 
-def sign_of(metric: str) -> int:
-    """1 if more of a metric is better, and -1 for a KL divergence."""
-    return -1 if metric.rpartition("/")[2] == "kl" else 1
-
-
-def as_gain(metric: str, row: Row) -> Row:
-    """A row of differences, turned so that more is better."""
-    if sign_of(metric) > 0 or row["estimate"] is None:
-        return row
-    bounds = {} if row["low"] is None else {"low": -row["high"], "high": -row["low"]}
-    return row | {"estimate": -row["estimate"]} | bounds
-
-
-def row_of(differences_SP: Floats, level: float, cautious: bool) -> Row:
+def row_of(differences_SP: Floats, level: float) -> Row:
     """One metric's interval."""
-    interval = paired_interval(differences_SP, level, cautious)
+    interval = paired_interval(differences_SP, level)
     absent_SP = np.isnan(differences_SP)
     missing = {"missing_pairs": int(absent_SP.sum()), "missing_in_seeds": int(absent_SP[~absent_SP.all(axis=1)].sum())}
     return (asdict(interval) if interval else NO_INTERVAL) | missing | {"level": level}

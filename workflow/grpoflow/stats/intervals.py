@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
+from scipy.special import stdtrit
 
 from grpoflow.core.records import Floats
 
@@ -32,11 +32,11 @@ class Interval:
     p: float | None = None
 
 
-def paired_interval(differences_SP: Floats, alpha: float = ALPHA, cautious: bool = False) -> Interval | None:
-    """A t interval over seeds and prompts, from paired differences. NaN marks a pair that is missing.
+def paired_interval(differences_SP: Floats, alpha: float = ALPHA) -> Interval | None:
+    """Banerjee's interval over seeds and prompts, from paired differences. NaN marks a pair that is missing.
 
-    When few seeds agree by chance, Satterthwaite's degrees of freedom are too many, and at the small levels of repeated
-    looks that gives too many findings. A `cautious` interval is Banerjee's, which does not pool them.
+    The usual t interval pools the two degrees of freedom. When few seeds agree by chance those are too many, and equal
+    arms then differ more often than `alpha` allows.
     """
     differences_SP = _without_empty(differences_SP)
     seeds, prompts = differences_SP.shape
@@ -49,10 +49,8 @@ def paired_interval(differences_SP: Floats, alpha: float = ALPHA, cautious: bool
     if seeds >= ENOUGH_SEEDS:
         parts.append((_variance_of_means(differences_SP, axis=1) / seeds, seeds - 1))
     se, df = _combined(parts)
-    reach = _reach(parts, alpha, cautious)
-    p = float(2 * stdtr(df, -abs(estimate) / se)) if se else float(estimate == 0)
-    if cautious and se and estimate:
-        p = _cautious_p(parts, abs(estimate))
+    reach = _reach(parts, alpha)
+    p = _p_value(parts, abs(estimate)) if se and estimate else float(estimate == 0)
     return Interval(estimate, seeds, prompts, se, df, estimate - reach, estimate + reach, p)
 
 
@@ -64,9 +62,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return [min(float(p), 1.0) for p in adjusted]
 
 
-def seeds_needed(
-    differences_SP: Floats, alpha: float = ALPHA, null: float = 0.0, prompt_factor: int = 1, cautious: bool = False
-) -> int | None:
+def seeds_needed(differences_SP: Floats, alpha: float = ALPHA, null: float = 0.0, prompt_factor: int = 1) -> int | None:
     """The seeds in all that would tell the mean from `null`, if it and its spreads stay as they are.
 
     None when one seed or prompt shows no spread, or `MOST_SEEDS` would not do: seeds leave the prompts' share as it is.
@@ -87,26 +83,23 @@ def seeds_needed(
     for count in range(seeds + 1 if prompt_factor == 1 else max(seeds, ENOUGH_SEEDS), MOST_SEEDS + 1):
         parts = [((of_prompts + residual / count) / prompts, prompts - 1), (of_seeds / count, count - 1)]
         se, df = _combined(parts)
-        if abs(mean - null) > _reach(parts, alpha, cautious) + stdtrit(df, POWER) * se:
+        if abs(mean - null) > _reach(parts, alpha) + stdtrit(df, POWER) * se:
             return count
     return None
 
 
-def _reach(parts: list[tuple[float, int]], alpha: float, cautious: bool) -> float:
-    """Half the interval's width. Banerjee's gives each variance the t quantile of its own degrees of freedom."""
-    if cautious:
-        return math.sqrt(sum(variance * stdtrit(free, alpha / 2) ** 2 for variance, free in parts))
-    se, df = _combined(parts)
-    return float(stdtrit(df, 1 - alpha / 2)) * se
+def _reach(parts: list[tuple[float, int]], alpha: float) -> float:
+    """Half the interval's width. Each variance gets the t quantile of its own degrees of freedom."""
+    return math.sqrt(sum(variance * stdtrit(free, alpha / 2) ** 2 for variance, free in parts))
 
 
-def _cautious_p(parts: list[tuple[float, int]], distance: float) -> float:
-    """The level at which the cautious interval just reaches 0."""
+def _p_value(parts: list[tuple[float, int]], distance: float) -> float:
+    """The level at which the interval just reaches 0."""
     from scipy.optimize import brentq
 
-    if _reach(parts, _LEAST_P, True) <= distance:
+    if _reach(parts, _LEAST_P) <= distance:
         return _LEAST_P
-    return math.exp(brentq(lambda x: _reach(parts, math.exp(x), True) - distance, math.log(_LEAST_P), 0, xtol=1e-9))
+    return math.exp(brentq(lambda x: _reach(parts, math.exp(x)) - distance, math.log(_LEAST_P), 0, xtol=1e-9))
 
 
 def _without_empty(differences_SP: Floats) -> Floats:

@@ -2,16 +2,21 @@
 
 import functools
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from grpoflow.core.records import Example
-from grpoflow.store.formats import read_record
+from grpoflow.store.formats import Damaged, read_record, write_record
 from grpoflow.store.seals import Check, Stored, stored_dataset
 from grpoflow.store.spec import Spec
+from grpoflow.system.files import remove
 from grpoflow.system.hashing import digest
+from grpoflow.system.reads import Reads
+
+_READS = "opened.json"
 
 
 class State(Enum):
@@ -55,6 +60,19 @@ class Artifact:
     def read(self) -> dict[str, Any]:
         """The record, once it has passed its check."""
         return read_record(self.stored.require(Check.CHANGED))
+
+    def reads(self) -> Reads:
+        """What the user's code read in making it, apart from the files that its spec covers."""
+        with suppress(Damaged):
+            return dict(read_record(self.folder / _READS)["files"])
+        return {}
+
+    def note_reads(self, reads: Reads) -> None:
+        """Store those."""
+        if reads:
+            write_record(self.folder / _READS, {"files": reads})
+        else:
+            remove(self.folder / _READS)
 
 
 class Prepared(Artifact):

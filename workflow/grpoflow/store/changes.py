@@ -10,13 +10,16 @@ from grpoflow.errors import UserError
 from grpoflow.store.artifact import Artifact
 from grpoflow.store.formats import Damaged, read_record
 from grpoflow.store.layout import ArmStore, Store
+from grpoflow.store.reads import READS
 from grpoflow.store.run import Run
 from grpoflow.store.spec import SPEC, Spec
 
 _SAVING = {"train.save_every", "train.keep"}
+#: The stored and the wanted value of each of some settings.
+_Changed = dict[str, tuple[Any, Any]]
 
 
-def changed_settings(stored: Spec, wanted: Spec) -> dict[str, tuple[Any, Any]]:
+def changed_settings(stored: Spec, wanted: Spec) -> _Changed:
     """Each setting that differs, with its stored and its wanted value. A run's include those of its data."""
     before = wanted.notes.get("before", {})
     was, now = (before | spec.notes.get("data", {}) | spec.settings for spec in (stored, wanted))
@@ -30,7 +33,8 @@ def changed_settings(stored: Spec, wanted: Spec) -> dict[str, tuple[Any, Any]]:
 
 def changed_content(stored: Spec, wanted: Spec) -> list[str]:
     """What the stage reads that has changed, by the names of files where the specs have them."""
-    was, now = stored.content, wanted.content
+    was, now = ({name: value for name, value in each.content.items() if name != READS} for each in (stored, wanted))
+    read, reading = (each.content.get(READS, {}) for each in (stored, wanted))
     differing = [name for name in was | now if was.get(name) != now.get(name)]
     old, new = (spec.notes.get("files", {}) for spec in (stored, wanted))
     files = [name for name, value in new.items() if value not in old.values()] if differing else []
@@ -38,7 +42,8 @@ def changed_content(stored: Spec, wanted: Spec) -> list[str]:
     # Code and rows are named by their files, and rows also follow from the settings that `changed_settings` names.
     explained = {name for name in known if files and (" " in name or name == "rows")}
     explained |= {"rows"} if stored.notes.get("data") != wanted.notes.get("data") else set()
-    return [*files, *(name for name in known if name not in explained)]
+    reads = [name for name in read | reading if read.get(name, "") != reading.get(name, "")]
+    return [*files, *reads, *(name for name in known if name not in explained)]
 
 
 def describe(stored: Spec, wanted: Spec) -> list[str]:
@@ -72,7 +77,9 @@ class Changes:
         with suppress(Damaged):
             key = read_record(self._store.published(arm.name, seed) / "run.json")["key"]
             for run in (run for run in self._runs[seed] if key in (run.spec.key, run.origin().get("key"))):
-                return min((describe(run.spec, wanted) for wanted in (arm.run(seed).spec, *arm.specs(seed))), key=len)
+                own = arm.run(seed).spec
+                wanted = [own] if READS in own.content else [own, *arm.specs(seed)]
+                return min((describe(run.spec, each) for each in wanted), key=len)
         return []
 
     def of_evaluation(self, wanted: Artifact) -> list[str]:
@@ -89,13 +96,23 @@ class Changes:
     def refuse_changed_defaults(self, runs: Iterable[tuple[str, int]]) -> None:
         """Stop if one of these runs would be trained only because a default is no longer what a stored run had."""
         arms = {name: self._store.arm(name) for name in self._store.study.arms}
+        changed: dict[str, _Changed] = {}
         for name, seed in runs:
-            if self._runs[seed] and not arms[name].run(seed).has_begun:
+            if self._runs[seed] and name not in changed and not arms[name].run(seed).has_begun:
                 found = (self._by_defaults(arms[name], run, seed) for run in self._runs[seed] if run.has_begun)
-                if changes := min(filter(None, found), key=len, default=None):
-                    raise self._refusal(name, changes)
+                changed |= {name: changes} if (changes := min(filter(None, found), key=len, default=None)) else {}
+        if (seeds := self._default_seeds()) or changed:
+            raise self._refusal(changed, seeds)
 
-    def _by_defaults(self, arm: ArmStore, stored: Run, seed: int) -> dict[str, tuple[Any, Any]]:
+    def _default_seeds(self) -> _Changed:
+        """The default of `seeds` as it was for the stored runs and as it is now, if the study leaves it to that."""
+        study = self._store.study
+        if study.sets_seeds or all(self._runs[seed] for seed in study.seeds):
+            return {}
+        earlier = (run.spec.notes.get("seeds") for seed in study.seeds for run in self._runs[seed])
+        return next(({"seeds": (seeds, study.seeds)} for seeds in earlier if seeds and seeds != study.seeds), {})
+
+    def _by_defaults(self, arm: ArmStore, stored: Run, seed: int) -> _Changed:
         """The settings in which a stored run differs, if all of them had their defaults then and have them now."""
         written = {*self._store.study.written.get(arm.name, ()), *_SAVING}
         written |= {"train.steps"} if self._store.study.arms[arm.name].train.epochs else set()
@@ -113,13 +130,24 @@ class Changes:
                 return changes
         return {}
 
-    def _refusal(self, arm: str, changes: dict[str, tuple[Any, Any]]) -> UserError:
-        said = ", ".join(f"{name} from {_shown(old)} to {_shown(new)}" for name, (old, new) in changes.items())
-        keep, retrain = ({name: pair[side] for name, pair in changes.items()} for side in (0, 1))
+    def _refusal(self, by_arm: dict[str, _Changed], of_study: _Changed) -> UserError:
+        """What all the arms need goes at the top level, and the rest into each arm."""
+        arms = self._store.study.arms
+        first = next(iter(by_arm.values()), {})
+        alike = {key: pair for key, pair in first.items() if all(by_arm.get(arm, {}).get(key) == pair for arm in arms)}
+        lines = of_study | alike
+        for arm, changes in by_arm.items():
+            swept = self._store.study.sweeps.get(arm)
+            lines |= {
+                f"arms.{swept.family if swept else arm}.{k}": pair for k, pair in changes.items() if k not in alike
+            }
+        every = [*of_study.items(), *(item for changes in by_arm.values() for item in changes.items())]
+        said = ", ".join(dict.fromkeys(f"{name} from {_shown(old)} to {_shown(new)}" for name, (old, new) in every))
+        keep, retrain = ({name: pair[side] for name, pair in lines.items()} for side in (0, 1))
+        effect = f"the stored runs of {', '.join(by_arm)} would be trained again" if by_arm else "more runs would train"
         return UserError(
-            f"{self._store.study.source}: this release has changed the default of {said}, so the stored runs of {arm} "
-            f"would be trained again. Write one of these, at the top level or in the arm:\n"
-            f"  to keep the runs:  {_as_yaml(keep)}\n  to train them anew:  {_as_yaml(retrain)}"
+            f"{self._store.study.source}: this release has changed the default of {said}, so {effect}. Add one of "
+            f"these to the study:\n  to keep the runs:  {_as_yaml(keep)}\n  to train them anew:  {_as_yaml(retrain)}"
         )
 
 

@@ -84,17 +84,23 @@ class Specs:
             content | self._package(setup) | self._scorers(setup),
             files=data.notes["files"] | self._files(code, setup),
             data=data.settings,
+            seeds=None if self.study.sets_seeds else self.study.seeds,
             defaults=sorted(_at_default(arm, "", self.study.written.get(name))),
-            before=values_before(TRAIN | PREPARE, arm),
+            before=values_before(TRAIN | PREPARE, arm, ["eval"]),
             saving=[train.save_every, train.keep],
         )
 
     def samples(self, arm: Arm, setup: Setup, engine: EngineConfig, split: str, rows: str, policy: Entries) -> Spec:
         """The spec of the samples of a held-out split. `policy` names a checkpoint, and is empty for the base model."""
-        without = {"eval.engine", "eval.prompts" if split == "test" else "eval.test_prompts"}
+        without = {
+            "eval.engine",
+            "eval.task",
+            "train.max_tokens",
+            "eval.prompts" if split == "test" else "eval.test_prompts",
+        }
         without |= {key for key, _ in idle.without_turns(setup)}
         settings = declared(SAMPLE, without, task=setup.task, train=setup.loading, eval=setup.eval, engine=engine)
-        settings |= {"split": split, "train.max_tokens": setup.max_tokens} | _episodes(setup)
+        settings |= {"split": split, "eval.max_tokens": setup.max_tokens} | _episodes(setup)
         code = [(f"task.{key}", target) for key, target in setup.task.episode_code]
         if policy:
             settings |= _adapter(arm.adapter)
@@ -131,9 +137,11 @@ class Specs:
 
     def _code(self, code: Iterable[tuple[str, str]], setup: Setup) -> Entries:
         """A function is known by its name and its file's text, so that moving the file reruns nothing."""
-        named = ((key, *target.rpartition(":")[::2]) for key, target in code)
-        sources, reads = self.study.code, self.study.dependencies
-        return {f"{key} {name}": digest(sources[file], reads(file, setup.files)) for key, file, name in named}
+        found, study = Entries(), self.study
+        for key, file, name in ((key, *target.rpartition(":")[::2]) for key, target in code):
+            found[f"{key} {name}"] = digest(study.code[file], study.dependencies(file, setup.files))
+            found |= {f"the version of {package}": own for package, own in study.imported.get(file, {}).items()}
+        return found
 
     def _files(self, code: Iterable[tuple[str, str]], setup: Setup) -> dict[str, str]:
         """The digest of each file behind `_code`, by its name."""

@@ -16,16 +16,18 @@ from grpoflow.errors import UserError
 from grpoflow.store.artifact import Artifact, Prepared
 from grpoflow.store.formats import Damaged, read_record
 from grpoflow.store.identity import READER_VERSION, VERIFIER_VERSION, Specs
+from grpoflow.store.reads import READS, Readings
 from grpoflow.store.run import Run
 from grpoflow.store.seals import Check
 from grpoflow.store.spec import SPEC, Spec
-from grpoflow.study.models import pin_path
-from grpoflow.study.plan import auto_obstacle, evaluations
+from grpoflow.study.models import has_content, listing, pin_path, pinned_ids
+from grpoflow.study.plan import auto_obstacle, evaluations, user_code
 from grpoflow.study.resolved import Study
 from grpoflow.study.setups import Setup
 from grpoflow.system import locks
 from grpoflow.system.files import staged
 from grpoflow.system.hashing import digest
+from grpoflow.system.reads import changed_error
 
 #: A run's samples, by split and step. A suite counts as a split.
 Samples = dict[tuple[str, int], Artifact]
@@ -50,7 +52,10 @@ class Store:
         self.exports = study.results / "report"
         #: What a migration will move, by the path that it will have. A reader that may write nothing finds it here.
         self.unmigrated: dict[Path, Artifact] = {}
+        self.readings = Readings(self.root / "reads.json", study.is_frozen)
         self._model_ids: dict[str, str] = {}
+        #: The listings of the local models that are known to have their pinned content.
+        self._sound_listings = set(study.model_listings.values())
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -83,6 +88,14 @@ class Store:
                 self._model_ids[model] = read_record(self.pin(model))["id"]
         return self._model_ids.get(model)
 
+    def refuse_changed_model(self, model: str) -> None:
+        """A job must read the model that its keys name. The files are hashed only if their sizes or times differ."""
+        is_local = self.study.model_listings[model] != model
+        if is_local and (now := listing(Path(model))) not in self._sound_listings:
+            if not has_content(Path(model), pinned_ids(self.pin(model)), None):
+                raise changed_error(model)
+            self._sound_listings.add(now)
+
     def download(self, source: HubData) -> Path:
         """The record of a Hub data set's copy, which lies beside it in a folder of the same name."""
         return self.root / "hub" / f"{digest(source.model_dump(exclude_none=True))}.json"
@@ -99,7 +112,8 @@ class Store:
     def run(self, spec: Spec) -> Run:
         """The run of a spec. Under a constant schedule its family leaves out the length."""
         length = {"train.steps": None} if spec.settings["train.schedule"] == "constant" else {}
-        family = spec.changed({"train.save_every": None, "train.keep": None} | length).key
+        content = {name: value for name, value in spec.content.items() if name != READS}
+        family = replace(spec, content=content).changed({"train.save_every": None, "train.keep": None} | length).key
         path = self.common / "runs" / family / spec.key / "run.json"
         return Run(self.unmigrated[path].spec if path in self.unmigrated else spec, self._place(path))
 
@@ -149,8 +163,13 @@ class ArmStore:
 
     @cached_property
     def setup(self) -> Setup:
-        """That of the arm's own task."""
+        """That of the task that the arm trains on."""
         return Setup.of(self.store.study.arms[self.name])
+
+    @cached_property
+    def measuring(self) -> Setup:
+        """That of the task that it is evaluated on."""
+        return Setup.measuring(self.store.study.arms[self.name])
 
     @cached_property
     def data(self) -> Prepared:
@@ -210,12 +229,35 @@ class ArmStore:
         fitting = runs if len(runs) == 1 else [run for run in runs if run.notes.get("auto_engine", True)] or runs
         return fitting[0] if len(fitting) == 1 else max(fitting, key=lambda run: (run.has_begun, run.folder.exists()))
 
+    def _current_run(self, spec: Spec) -> Run:
+        """A run that an older verifier began is not finished under today's, which would mix two rewards."""
+
+        def changed(run: Run) -> dict[str, object]:
+            is_mixing = self._had_older_verifier(run) and not (run.outcome.exists() or run.stored.seal.exists())
+            return self._changed_reads(run) | ({"the verifier": VERIFIER_VERSION} if is_mixing else {})
+
+        return self.store.readings.current(spec, self.store.run, changed)
+
+    def _current_evaluation(self, spec: Spec) -> Artifact:
+        return self.store.readings.current(spec, self.store.evaluation, self._changed_reads)
+
+    def _changed_reads(self, artifact: Artifact) -> dict[str, object]:
+        return dict(self.store.readings.changed(artifact)) if self._has_user_code else {}
+
+    @cached_property
+    def _has_user_code(self) -> bool:
+        return bool(user_code(self.config))
+
+    def _had_older_verifier(self, run: Run) -> bool:
+        rewarded = self.setup.uses_verifier and self.config.train.steps and not self.config.train.is_supervised
+        return bool(rewarded and run.origin().get("verifier", VERIFIER_VERSION) < VERIFIER_VERSION)
+
     def _with_own_saving(self, spec: Spec, seed: int) -> Run:
         """`save_every` and `keep` enter the spec only if the stored run lacks a checkpoint that this arm needs."""
-        train, plain = self.config.train, self.store.run(spec)
+        train, plain = self.config.train, self._current_run(spec)
         if plain.notes["saving"] == spec.notes["saving"]:
             return plain
-        own = self.store.run(spec.changed({"train.save_every": train.save_every, "train.keep": train.keep}))
+        own = self._current_run(spec.changed({"train.save_every": train.save_every, "train.keep": train.keep}))
         with suppress(Damaged):
             outcome = read_record(plain.outcome)
             if not own.folder.exists() and outcome["final_step"] == self._final_step(outcome):
@@ -237,7 +279,9 @@ class ArmStore:
     def lenders(self, seed: int) -> list[Run]:
         """The stored runs that this one can go on from, itself included. There are none once it has ended."""
         run = self.run(seed)
-        return [] if run.outcome.exists() else [each for each in self.store.stored_runs(run) if each.can_lend_to(run)]
+        family = [] if run.outcome.exists() else self.store.stored_runs(run)
+        alike = (each for each in family if each.can_lend_to(run))
+        return [each for each in alike if not (self._changed_reads(each) or self._had_older_verifier(each))]
 
     def resume(self, seed: int) -> int:
         """Take a run back to the last step that it can go on from, and return that step."""
@@ -265,12 +309,10 @@ class ArmStore:
 
     def older_parts(self, run: Run) -> list[str]:
         """Which of `verifier` and `reader` have been corrected since a run was trained, or its data prepared."""
-        train, checked = self.config.train, self.setup.uses_verifier
-        rewarded = checked and train.steps and not train.is_supervised
         older_reader = self.data.record.get("reader", 1) < READER_VERSION
         older = {
-            "verifier": rewarded and run.origin().get("verifier", VERIFIER_VERSION) < VERIFIER_VERSION,
-            "reader": older_reader and (checked or self.was_misread),
+            "verifier": self._had_older_verifier(run),
+            "reader": older_reader and (self.setup.uses_verifier or self.was_misread),
         }
         return [name for name, is_older in older.items() if is_older]
 
@@ -288,10 +330,11 @@ class ArmStore:
 
     @cached_property
     def _sources(self) -> dict[str, tuple[Setup, Prepared, str]]:
-        """For each split and prepared suite: its setup, its data, and its split there. Training waits for no suite."""
-        own = {split: (self.setup, self.data, split) for split in ("validation", "test")}
-        suites = ((split, suite, self.store.data(suite)) for split, suite in self.setup.suites.items())
-        return own | {split: (suite, data, "test") for split, suite, data in suites if data.path.exists()}
+        """For each prepared split and suite: its setup, its data, and its split there. Training waits for none."""
+        held_out = self.store.data(self.measuring)
+        found = {split: (self.measuring, held_out, split) for split in ("validation", "test")}
+        found |= {split: (suite, self.store.data(suite), "test") for split, suite in self.measuring.suites.items()}
+        return {split: source for split, source in found.items() if source[1].path.exists()}
 
     def source(self, split: str) -> tuple[Setup, Prepared, str]:
         """The setup and the data that a split or a suite is evaluated with, and its split in that data."""
@@ -300,13 +343,14 @@ class ArmStore:
     @property
     def can_evaluate(self) -> bool:
         """Whether every model and data set of evaluation is there, so that its samples and scores can be found."""
-        models, setups = self.store.study.models(self.name), self.setup.with_data
+        models, setups = self.store.study.models(self.name), Setup.all_of(self.config)
         return all(map(self.store.model_id, models)) and all(self.store.data(each).path.exists() for each in setups)
 
     def _evaluations(self, last: int) -> list[tuple[str, int]]:
         own = evaluations(self.config, last)
         suites = [name for name in self._sources if name not in ("validation", "test")]
-        return [*own, *((suite, step) for suite in suites for split, step in own if split == "test")]
+        wanted = [*own, *((suite, step) for suite in suites for split, step in own if split == "test")]
+        return [(split, step) for split, step in wanted if split in self._sources]
 
     def is_untrained(self, step: int) -> bool:
         """Whether the policy at `step` is the base model, which is sampled once for every arm and seed."""
@@ -321,7 +365,7 @@ class ArmStore:
         policy = {} if self.is_untrained(step) else {"weights": run.weights_digest(step), "seed": seed, "step": step}
         setup, data, own_split = self.source(split)
         given = (self.config, setup, self.eval_engine(run), own_split, data.digests[own_split], policy)
-        return self.store.evaluation(self.store.specs.samples(*given))
+        return self._current_evaluation(self.store.specs.samples(*given))
 
     def samples_of(self, run: Run, seed: int, last: int) -> Samples:
         """The samples of a result at step `last`, as far as `run` has the checkpoints for them."""
@@ -337,7 +381,7 @@ class ArmStore:
         if run.outcome.exists():
             wanted = self._evaluations(read_record(run.outcome)["final_step"])
         else:
-            planned = evaluations(self.config, self.config.train.steps)
+            planned = self._evaluations(self.config.train.steps)
             wanted = [(split, step) for split, step in planned if split == "validation" and run.weights(step).exists()]
         return {(split, step): self.samples_at(run, seed, split, step) for split, step in wanted}
 
@@ -347,7 +391,7 @@ class ArmStore:
         found = {prefix: specs.scores(key, scorer) for prefix, scorer in setup.scorers.items()}
         found |= {target: specs.metric(key, setup, target) for target in setup.eval.metrics}
         found |= {"kl": specs.kl(key)} if setup.eval.kl and own_split == "test" else {}
-        return {name: self.store.evaluation(spec) for name, spec in found.items()}
+        return {name: self._current_evaluation(spec) for name, spec in found.items()}
 
     def with_scores(self, samples: Samples) -> list[Artifact]:
         """These samples, and all their scores."""

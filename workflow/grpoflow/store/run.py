@@ -15,7 +15,7 @@ from grpoflow.store.formats import Damaged, read_record, write_record
 from grpoflow.store.seals import Check, Stored
 from grpoflow.store.spec import SPEC, Spec
 from grpoflow.system.files import remove, share, staged
-from grpoflow.system.hashing import digest, file_digest, file_digests, folder_digest
+from grpoflow.system.hashing import digest, file_digests, folder_digest
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +65,6 @@ class Run(Artifact):
     @property
     def _stored_steps(self) -> Stored:
         return Stored(self.folder / "steps")
-
-    @property
-    def _opened(self) -> Path:
-        return self.folder / "opened.json"
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -169,16 +165,6 @@ class Run(Artifact):
         """How many steps have a record."""
         return sum(1 for _ in self.folder.glob("steps/[0-9]*.json"))
 
-    def opened_files(self) -> dict[str, str]:
-        """The undeclared files that the user's code read in training, each with its hash when it was first read."""
-        with suppress(Damaged):
-            return dict(read_record(self._opened)["files"])
-        return {}
-
-    def note_opened(self, name: str) -> None:
-        """Add one of those."""
-        write_record(self._opened, {"files": {name: file_digest(Path(name))} | self.opened_files()})
-
     def finish(self, outcome: dict[str, Any]) -> None:
         """Seal the step records, and write the outcome, which is what marks the run as ended."""
         self._stored_steps.record()
@@ -230,13 +216,11 @@ class Run(Artifact):
             log.warning("the weights that step %d had before are kept in %s", self.steps, kept)
         if start and not own:
             log.info("taking the first %d steps from the run of %d", start, donor.steps)
-            opened, spec = self.opened_files(), Spec.read(self.folder) or self.spec
+            spec = Spec.read(self.folder) or self.spec
             with staged(self.folder) as draft:
                 ignored = shutil.ignore_patterns(self.outcome.name, self.stored.seal.name, SPEC, ".*.draft")
                 shutil.copytree(donor.folder, draft, copy_function=share, ignore=ignored)
                 spec.noting(reads_length=donor.notes.get("reads_length", False)).write(draft)
-            for name in opened:
-                self.note_opened(name)
         sealed = (int(path.stem[1:]) for path in self.folder.glob("checkpoints/.[0-9]*.seal"))
         for step in {*self.saved_steps(), *sealed}:
             if step > start:

@@ -85,9 +85,9 @@ def declared(stage: Affects, without: Collection[str] = (), **blocks: Block) -> 
     return {name: value for name, value in found.items() if name not in without}
 
 
-def values_before(stage: Affects, arm: Block) -> dict[str, Any]:
+def values_before(stage: Affects, arm: Block, without: Collection[str]) -> dict[str, Any]:
     """For each of an arm's settings that is newer than some stored results, the value that they had without it."""
-    return {name: before.value for name, _, before in _settings(stage, arm, "", ()) if before}
+    return {name: before.value for name, _, before in _settings(stage, arm, "", without) if before}
 
 
 def _settings(

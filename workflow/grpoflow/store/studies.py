@@ -49,6 +49,16 @@ def predecessor(store: Store) -> Study | None:
     return None
 
 
+def takeover_warnings(store: Store) -> list[str]:
+    """What to say before a study replaces the report of a `predecessor`."""
+    if not (last := predecessor(store)):
+        return []
+    return [
+        f"{store.study.results} holds the results of {last.source}. Running {store.study.source} replaces its report "
+        f"and database, and keeps them in {kept_folder(store, last)}; give each study its own `results` to avoid this"
+    ]
+
+
 def kept_folder(store: Store, study: Study) -> Path:
     """Where a study's report and database go when another takes over its results folder."""
     return store.root / "studies" / f"{study.source.stem}-{digest(study.place or str(study.source))[:6]}"
@@ -70,7 +80,7 @@ def freeze(store: Store) -> None:
             for path in filter(Path.exists, (frozen, store.report, store.exports, store.database)):
                 share(path, draft / path.name)
     remove(kept_folder(store, store.study))
-    text = store.study.model_dump_json().encode()
+    text = store.study.model_copy(update={"is_frozen": True}).model_dump_json().encode()
     if not frozen.exists() or frozen.read_bytes() != text:
         with staged(frozen) as draft:
             draft.write_bytes(text)

@@ -12,6 +12,7 @@ from grpoflow.store.layout import ArmStore, Store
 from grpoflow.store.published import OUTDATED, left_over
 from grpoflow.store.seals import Stored
 from grpoflow.store.studies import kept_folder, open_store, other_studies
+from grpoflow.study.setups import Setup
 from grpoflow.system.locks import is_leased
 
 _KINDS = {
@@ -62,11 +63,12 @@ def _used(store: Store, is_current: bool) -> Iterator[Path]:
         if is_current and not arm.is_ready and any(store.common.glob("runs/*")):
             cause = f"the data and models of {arm.name} are not prepared, so which runs it uses is not known"
             raise UserError(f"{study.source}: {cause}; run the workflow first")
-        for setup in arm.setup.with_data:
+        for setup in Setup.all_of(arm.config):
             yield store.data(setup).folder
             yield from (path for record in store.downloads(setup.task) for path in (record, record.with_suffix("")))
         for seed in study.seeds_of(arm.name) if arm.is_ready else ():
             yield from _used_by_run(arm, seed)
+    yield from store.readings.superseded
 
 
 def _used_by_run(arm: ArmStore, seed: int) -> Iterator[Path]:

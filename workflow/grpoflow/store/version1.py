@@ -156,6 +156,7 @@ def _with_helpers(earlier: Study, study: Study) -> Study:
     changes: dict[str, Any] = {
         "helpers": earlier.helpers | helpers,
         "starts": earlier.starts | starts,
+        "imported": study.imported,
         "common_store": study.common_store,
     }
     if same:  # nor could it declare files
@@ -231,7 +232,7 @@ class _Migration:
                 ):
                     self._memory.pins[store.pin(name)] = name
         for name in TopologicalSorter({name: study.parents(name) for name in study.arms}).static_order():
-            for setup in Setup.of(self._arms[name]).with_data:
+            for setup in Setup.all_of(self._arms[name]):
                 data = store.data(setup)
                 old = replace(data, path=store.root / "data" / self._keys.data(setup) / "splits.json")
                 with suppress(Damaged):
@@ -267,6 +268,7 @@ class _Migration:
                 [spec] = replace(arm, engine_kind=origin["engine"]).specs(seed)
                 spec = spec.changed({"train.steps": int(folder.name)}).noting(
                     saving=list(saving),
+                    seeds=[42] if study.seeds == [42] else None,
                     auto_engine=engine.is_auto or origin["engine"] == auto.kind,
                     reads_length=keys.mentions(arm.setup, "max_steps"),
                 )

@@ -13,6 +13,7 @@ from grpoflow.study.document import Document, KeyPath
 from grpoflow.study.layers import Layer, layered_error, merge, method_layer, origin
 from grpoflow.study.messages import describe_error
 from grpoflow.study.sweeps import MAX_ARMS, Swept, count_arms, expand
+from grpoflow.study.yardsticks import Entrant, split_eval_task
 
 ARM_NAME = r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,149}"
 MAX_STUDY_ARMS, MAX_RUNS = 10 * MAX_ARMS, 50_000
@@ -26,7 +27,9 @@ _RESERVED_NAMES = {"data", "logs", "store", "study.duckdb", "report", "report.ht
 class Arms:
     """A study's arms by name, the origin of the swept ones, and the warnings about their settings."""
 
-    settings: dict[str, Arm] = field(default_factory=dict)
+    #: The top level as an arm that changes nothing.
+    top: Entrant
+    entrants: dict[str, Entrant] = field(default_factory=dict)
     sweeps: dict[str, Swept] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -36,7 +39,7 @@ def read_arms(top: StudyFile, data: dict[str, Any], document: Document) -> Arms:
     shared = Layer({key: value for key, value in data.items() if key not in STUDY_KEYS}, document)
     _check_size(top, shared)
     points: list[tuple[str, str, list[Layer]]] = []
-    arms, taken = Arms(), set(_RESERVED_NAMES)
+    arms, taken = Arms(_validated(_with_method(shared, []), next(iter(top.arms)))), set(_RESERVED_NAMES)
     for family, given in top.arms.items():
         changes, place = {key: value for key, value in (given or {}).items() if key != "sweep"}, ("arms", family)
         if fixed := sorted(STUDY_KEYS & changes.keys()):
@@ -54,7 +57,7 @@ def read_arms(top: StudyFile, data: dict[str, Any], document: Document) -> Arms:
         layers = _with_method(shared, own)
         if any(layer.method == "placebo" for layer in layers):
             layers[:1] = _algorithm_of_baseline(top, family, shared)
-        arms.settings[name] = _settle(layers, family, arms.warnings)
+        arms.entrants[name] = _settle(layers, family, arms.warnings)
     arms.warnings = list(dict.fromkeys(arms.warnings))
     return arms
 
@@ -97,14 +100,18 @@ def _algorithm_of_baseline(top: StudyFile, family: str, shared: Layer) -> list[L
     return _with_method(shared, [Layer(changes, shared.document, ("arms", baseline))])
 
 
-def _settle(layers: list[Layer], family: str, warnings: list[str]) -> Arm:
-    """Validate an arm. An idle setting that it merely inherits is taken out, and the arm validated again."""
+def _validated(layers: list[Layer], family: str) -> Entrant:
+    data, eval_task = split_eval_task(merge(layers))
     try:
-        arm = Arm.model_validate(merge(layers))
+        return Entrant(Arm.model_validate(data).with_defaults(), family, eval_task)
     except ValidationError as errors:
         raise layered_error(layers, family, *describe_error(errors.errors()[0])) from None
-    found = []
-    for conflict in conflicts(arm):
+
+
+def _settle(layers: list[Layer], family: str, warnings: list[str]) -> Entrant:
+    """Validate an arm. An idle setting that it merely inherits is taken out, and the arm validated again."""
+    entrant, found = _validated(layers, family), []
+    for conflict in conflicts(entrant.settings):
         key = tuple(conflict.key.split("."))
         source, error = origin(layers, key), layered_error(layers, family, key, conflict.reason)
         if conflict.severity is Severity.WARNING:
@@ -116,4 +123,4 @@ def _settle(layers: list[Layer], family: str, warnings: list[str]) -> Arm:
             raise error
         return _settle([layer.without(key) if layer is source else layer for layer in layers], family, warnings)
     warnings += found
-    return arm
+    return entrant

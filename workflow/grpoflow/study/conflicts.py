@@ -40,10 +40,44 @@ class Conflict:
     severity: Severity = Severity.ERROR
 
 
+_POSITION_IN_EPISODES = Conflict(
+    "adapter.position", "counts from the ends of one prompt, and an episode has several; use all"
+)
+
+
 def conflicts(arm: Arm) -> Iterator[Conflict]:
     """Everything that is wrong with an arm. A later check may assume that the earlier ones found no error."""
     for check in (_idle_settings, _turns, _sizes, _update, _hardware, _engines, _lag, _channels, _reward_range):
         yield from check(arm)
+
+
+def conflicts_in_evaluation(arm: Arm) -> Iterator[Conflict]:
+    """The errors that show only once an arm has its measure."""
+    setup = Setup.measuring(arm)
+    places = {"eval": setup} | {f"eval.suites.{split.partition('/')[2]}": each for split, each in setup.suites.items()}
+    for key, each in places.items():
+        if not each.eval.temperature and each.eval.samples > 1:
+            reason = f"0 is greedy, so the {each.eval.samples} samples of a prompt are all the same; set samples: 1"
+            yield Conflict(f"{key}.temperature", reason)
+        if arm.adapter.positions and each.task.has_turns:
+            yield _POSITION_IN_EPISODES
+        taken = {*each.task.CHANNELS, *each.task.VALUES, *each.reward_weights, *each.built_in_metrics}
+        for name in map(channel_of, arm.eval.metrics):
+            if name.casefold() in map(str.casefold, taken):
+                reason = f"{name!r} is already a channel or metric in this arm; rename the function"
+                yield Conflict("eval.metrics", reason)
+    yield from _taken_names(setup, "eval.task")
+
+
+def _taken_names(setup: Setup, key: str) -> Iterator[Conflict]:
+    task = setup.task
+    for name in task.own_channels if task.environment else ():
+        if name in (*ADDED_CHANNELS, *setup.built_in_metrics):
+            yield Conflict(f"{key}.weights.{name}", "is the name of a built-in channel or metric; rename the reward")
+    for name in task.reward_channels:
+        if name.casefold() in {*task.own_channels, *task.VALUES, *setup.added_channels, *setup.built_in_metrics}:
+            reason = f"{name!r} is the name of a built-in channel or metric in this arm; rename your reward"
+            yield Conflict(f"{key}.reward", reason)
 
 
 def _idle(key: str, reason: str) -> Conflict:
@@ -58,17 +92,13 @@ def _idle_settings(arm: Arm) -> Iterator[Conflict]:
 
 
 def _turns(arm: Arm) -> Iterator[Conflict]:
-    setup = Setup.of(arm)
     if arm.task.has_turns and arm.train.is_supervised:
         yield Conflict("train.objective", "sft learns single replies; give this arm a task without turns or tools")
     elif arm.task.has_turns and arm.resources.shard and not arm.engine.uses_vllm:
         reason = "its processes must sample in step, and episodes advance on their own; use engine.kind: vllm or server"
         yield Conflict("resources.shard", reason)
-    if arm.adapter.positions and any(each.task.has_turns for each in setup.with_suites):
-        yield Conflict("adapter.position", "counts from the ends of one prompt, and an episode has several; use all")
-    for name in arm.task.own_channels if arm.task.environment else ():
-        if name in (*ADDED_CHANNELS, *setup.built_in_metrics):
-            yield Conflict(f"task.weights.{name}", "is the name of a built-in channel or metric; rename the reward")
+    if arm.adapter.positions and arm.task.has_turns:
+        yield _POSITION_IN_EPISODES
 
 
 def _sizes(arm: Arm) -> Iterator[Conflict]:
@@ -91,14 +121,6 @@ def _sizes(arm: Arm) -> Iterator[Conflict]:
     for name in ("steps", "save_every"):
         if getattr(train, name) % train.iterations and not (name == "steps" and train.epochs):
             yield Conflict(f"train.{name}", f"must be a multiple of iterations ({train.iterations})")
-    setup = Setup.of(arm)
-    for key, each in {
-        "eval": setup,
-        **{f"eval.suites.{s.partition('/')[2]}": v for s, v in setup.suites.items()},
-    }.items():
-        if not each.eval.temperature and each.eval.samples > 1:
-            reason = f"0 is greedy, so the {each.eval.samples} samples of a prompt are all the same; set samples: 1"
-            yield Conflict(f"{key}.temperature", reason)
     if train.epochs and train.steps != TrainConfig.model_fields["steps"].default:
         yield Conflict("train.epochs", "stands in place of steps; give one of them")
     if every and (train.epochs or every < train.steps) and every % train.kept_every:
@@ -176,18 +198,7 @@ def _channels(arm: Arm) -> Iterator[Conflict]:
             yield Conflict(f"reward.{name}", "one of your functions has this name; weight it in task.reward")
         if name not in (*task.CHANNELS, *ADDED_CHANNELS):
             yield Conflict(f"reward.{name}", f"the {task.kind} task has no such channel")
-    built_in = {*task.own_channels, *task.VALUES, *setup.added_channels, *setup.built_in_metrics}
-    for name in task.reward_channels:
-        if name.casefold() in built_in:
-            reason = f"{name!r} is the name of a built-in channel or metric in this arm; rename your reward"
-            yield Conflict("task.reward", reason)
-    for each in setup.with_suites:
-        taken = {*each.task.CHANNELS, *each.task.VALUES, *each.reward_weights, *each.built_in_metrics}
-        for name in map(channel_of, arm.eval.metrics):
-            if name.casefold() in map(str.casefold, taken):
-                yield Conflict(
-                    "eval.metrics", f"{name!r} is already a channel or metric in this arm; rename the function"
-                )
+    yield from _taken_names(setup, "task")
     if not any(weights.values()):
         yield Conflict("reward", "every channel's weight is 0, so nothing would be learned")
     for name, weight in weights.items():

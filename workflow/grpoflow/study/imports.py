@@ -1,12 +1,14 @@
-"""Finds the local modules that a user's Python file imports, directly or through others, without running any."""
+"""Finds the modules and packages that a user's Python file imports, directly or through others, without running it."""
 
 import ast
+import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from importlib.util import decode_source
 from pathlib import Path
 
@@ -61,6 +63,26 @@ def local_imports(file: Path) -> list[Helper]:
     ]
 
 
+def package_versions(files: Iterable[Path]) -> dict[str, str]:
+    """The version of each installed package that these files import, apart from grpoflow.
+
+    A build's label, as in `2.13.0+cpu`, is left out, so that a study can move between a laptop and a cluster.
+    """
+    modules = {
+        name.partition(".")[0]
+        for file in files
+        for node in _read(file)[1]
+        for name in _names(node)
+        if not getattr(node, "level", 0)
+    }
+    modules -= {"grpoflow", *sys.stdlib_module_names}
+    packages = {package for module in modules for package in _packages_by_module().get(module, ())}
+    return {package: metadata.version(package).partition("+")[0] for package in sorted(packages)}
+
+
+_packages_by_module = functools.cache(metadata.packages_distributions)
+
+
 def _absolute(path: Path) -> Path:
     return Path(os.path.normpath(path.absolute()))
 
@@ -94,17 +116,22 @@ def _is_local_folder(folder: Path) -> bool:
     return False
 
 
+def _names(node: ast.AST) -> list[str]:
+    """The dotted names that a statement or a call imports."""
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        return [".".join(filter(None, (node.module, alias.name))) for alias in node.names]
+    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+        return [name for name in _strings(list(node.args[:1])) if name.replace(".", "").isidentifier()]
+    return []
+
+
 def _imported(importer: Path, nodes: list[ast.AST], roots: list[Path]) -> Iterator[Path]:
     for node in nodes:
-        names, folders = [], roots
-        if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            names = [".".join(filter(None, (node.module, alias.name))) for alias in node.names]
-            folders = list(importer.parents[node.level - 1 : node.level]) if node.level else roots
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-            names = [name for name in _strings(list(node.args[:1])) if name.replace(".", "").isidentifier()]
-        for parts in (name.split(".") for name in names):
+        level = getattr(node, "level", 0)
+        folders = list(importer.parents[level - 1 : level]) if level else roots
+        for parts in (name.split(".") for name in _names(node)):
             if folders is not roots or parts[0] not in ("grpoflow", *sys.builtin_module_names):
                 for folder in folders:
                     yield from _module_files(folder, parts)

@@ -14,7 +14,7 @@ from grpoflow.config.judges import ApiJudgeConfig, JudgeConfig, JudgeWeights
 from grpoflow.config.settings import Arm
 from grpoflow.errors import UserError, suggest
 from grpoflow.study.document import Document, KeyPath, missing_file
-from grpoflow.study.imports import Helper, local_imports
+from grpoflow.study.imports import Helper, local_imports, package_versions
 from grpoflow.study.models import listing
 from grpoflow.study.plan import user_code
 from grpoflow.study.resolved import SHIPPED
@@ -42,13 +42,15 @@ class Inputs:
         self.files: dict[str, dict[str, str]] = {}
         self.data_digests: dict[str, str] = {}
         self.packages: dict[str, str] = {}
+        self.imported: dict[str, dict[str, str]] = {}
         self.model_listings: dict[str, str] = {}
 
     def add(self, name: str, arm: Arm) -> None:
         """Take in everything that one arm names."""
-        own = Setup.of(arm)
-        self._task(name, ("task",), own)
-        for split, suite in own.suites.items():
+        measuring = Setup.measuring(arm)
+        self._task(name, ("task",), Setup.of(arm))
+        self._task(name, ("eval", "task"), measuring)
+        for split, suite in measuring.suites.items():
             self._task(name, ("eval", "suites", split.partition("/")[2], "task"), suite)
         for key, target in user_code(arm):
             self._code(name, tuple(key.split(".")), target)
@@ -114,7 +116,9 @@ class Inputs:
         if name not in names and "import *" not in source:
             raise self._document.arm_error(arm, key, f"{file} has no {name!r}; {suggest(name, names)}")
         if file not in self.helpers:
-            self.helpers[file] = {helper.label: helper.digest for helper in self._imports(Path(file))}
+            helpers = self._imports(Path(file))
+            self.helpers[file] = {helper.label: helper.digest for helper in helpers}
+            self.imported[file] = package_versions([Path(file), *(helper.path for helper in helpers)])
 
     def _imports(self, file: Path) -> list[Helper]:
         """Jobs import these modules from the source that is kept here, so that an edit cannot reach a running one."""

@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from grpoflow.config.comparison import Contrast
+from grpoflow.config.comparison import ComparisonConfig, Contrast
 from grpoflow.config.judges import ApiJudgeConfig
 from grpoflow.config.settings import Arm, StudyFile
 from grpoflow.errors import suggest
-from grpoflow.study.arms import read_arms
+from grpoflow.study.arms import Arms, read_arms
 from grpoflow.study.document import Document, KeyPath, missing_file, read_document
 from grpoflow.study.inputs import Inputs
 from grpoflow.study.layers import flattened
@@ -23,6 +23,7 @@ from grpoflow.study.resolved import Study
 from grpoflow.study.setups import Setup
 from grpoflow.study.starts import read_starts
 from grpoflow.study.sweeps import overlay
+from grpoflow.study.yardsticks import Entrant, measured_alike, split_eval_task
 
 
 def load_study(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
@@ -30,32 +31,26 @@ def load_study(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
     document = read_document(path)
     data = overlay(document.data, overrides or {})
     try:
-        top = StudyFile.model_validate(data)
+        top = StudyFile.model_validate(split_eval_task(data)[0])
     except ValidationError as errors:
         raise document.error(*describe_error(errors.errors()[0])) from None
     found = read_arms(top, data, document)
     _check_seeds(top, bool(found.sweeps), document)
-    declared, borrowed = _borrowed_arms(top, found.settings, document)
-    arms, sweeps = found.settings | borrowed, found.sweeps
+    declared, borrowed = _borrowed_arms(top, found, document)
+    entrants, sweeps = found.entrants | borrowed, found.sweeps
+    families = {name: each.family for name, each in entrants.items()}
+    first, *others = top.arms
+    contrasts = declared or [Contrast(arm=name, baseline=first) for name in others]
+    _check_contrasts(contrasts, {name: each.settings for name, each in entrants.items()}, families, document)
+    pairs = [(contrast.arm, contrast.baseline) for contrast in contrasts]
+    arms = measured_alike(entrants, pairs, found.top.settings, top.comparison, document)
 
-    families = {name: sweeps[name].family if name in sweeps else name for name in arms}
     results = Path(top.results)
     inputs = Inputs(document, results)
     for name, arm in arms.items():
         check_passthrough(arm, families[name], document)
         inputs.add(families[name], arm)
-    first, *others = top.arms
-    contrasts = declared or [Contrast(arm=name, baseline=first) for name in others]
-    _check_contrasts(contrasts, arms, families, document)
-    metric = top.comparison.metric or next(iter(arms.values())).task.METRIC
-    for key, name in top.comparison.model_dump(include={"metric", "quality_metric"}, exclude_defaults=True).items():
-        known = {known for arm in arms.values() for known in Setup.of(arm).metrics}
-        if not any(name == each or name.startswith(f"{each}/") for each in known):
-            raise document.error(("comparison", key), f"no arm measures {name!r}; {suggest(name, known)}")
-    only_on_test = metric == "kl" or any(metric.partition("/")[0] in arm.eval.suites for arm in arms.values())
-    if only_on_test and (sweeps or any(arm.eval.select == "best" for arm in arms.values())):
-        reason = "is measured on test prompts only, and a sweep or eval.select: best must choose on validation"
-        raise document.error(("comparison", "metric"), f"{metric} {reason}")
+    comparison = _comparison(top.comparison, arms, bool(sweeps), document)
     starts = read_starts(arms, families, document, results)
     idle = [name for name, arm in arms.items() if arm.files and not user_code(arm)]
     if idle and not any(arm.files and user_code(arm) for arm in arms.values()):
@@ -69,10 +64,13 @@ def load_study(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
         tuning_seeds=top.tuning.seeds,
         common_store=Path(top.store).absolute() if top.store else None,
         arms=arms,
-        written={name: list(flattened(arm.model_dump(exclude_unset=True))) for name, arm in arms.items()},
+        written={
+            name: list(flattened(each.settings.model_dump(exclude_unset=True))) for name, each in entrants.items()
+        },
+        sets_seeds="seeds" in top.model_fields_set,
         sweeps=sweeps,
         contrasts=contrasts,
-        comparison=top.comparison.model_copy(update={"metric": metric}),
+        comparison=comparison,
         budget_usd=_budget(arms, document),
         rubrics=inputs.rubrics,
         judge_weights=inputs.judge_weights,
@@ -82,10 +80,33 @@ def load_study(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
         starts=starts.policies,
         data_digests=inputs.data_digests | starts.digests,
         packages=inputs.packages,
+        imported=inputs.imported,
         model_listings=inputs.model_listings,
         overrides=dict(overrides or {}),
         warnings=[*found.warnings, *starts.warnings],
     )
+
+
+def _comparison(
+    given: ComparisonConfig, arms: dict[str, Arm], has_sweeps: bool, document: Document
+) -> ComparisonConfig:
+    """With its main metric, and with the direction of each of the user's penalties."""
+    setups = list(map(Setup.measuring, arms.values()))
+    metric, known = given.metric or setups[0].task.METRIC, {name for setup in setups for name in setup.metrics}
+    named = given.model_dump(include={"metric", "quality_metric"}, exclude_defaults=True)
+    places = {(key,): name for key, name in named.items()} | {("better", name): name for name in given.better}
+    for place, name in places.items():
+        is_in_suite = place[0] == "better" and any(each.endswith(f"/{name}") for each in known)
+        if not (is_in_suite or any(name == each or name.startswith(f"{each}/") for each in known)):
+            raise document.error(("comparison", *place), f"no arm measures {name!r}; {suggest(name, known)}")
+    only_on_test = metric == "kl" or any(metric.partition("/")[0] in arm.eval.suites for arm in arms.values())
+    if only_on_test and (has_sweeps or any(arm.eval.select == "best" for arm in arms.values())):
+        reason = "is measured on test prompts only, and a sweep or eval.select: best must choose on validation"
+        raise document.error(("comparison", "metric"), f"{metric} {reason}")
+    weights = [pair for arm in arms.values() for each in Setup.all_of(arm) for pair in each.task.channels.items()]
+    penalties = {name for name, weight in weights if weight < 0} - {name for name, weight in weights if weight > 0}
+    better = dict.fromkeys(sorted(penalties), "lower") | given.better
+    return given.model_copy(update={"metric": metric, "better": better})
 
 
 def _check_seeds(top: StudyFile, has_sweeps: bool, document: Document) -> None:
@@ -103,12 +124,13 @@ def _check_seeds(top: StudyFile, has_sweeps: bool, document: Document) -> None:
         )
 
 
-def _borrowed_arms(top: StudyFile, own: dict[str, Arm], document: Document) -> tuple[list[Contrast], dict[str, Arm]]:
+def _borrowed_arms(top: StudyFile, own: Arms, document: Document) -> tuple[list[Contrast], dict[str, Entrant]]:
     """The contrasts, and the arms of other studies that they name. `other.yaml:e0` becomes the arm `other.e0`.
 
-    Such an arm has the other study's settings, and so its keys, under which the common store has its runs.
+    Such an arm has the other study's settings, and so its keys, under which the common store has its runs. It is
+    evaluated as this study says.
     """
-    contrasts, borrowed = [], dict[str, Arm]()
+    contrasts, borrowed = [], dict[str, Entrant]()
 
     def borrow(other: Study, name: str, place: KeyPath) -> str:
         if name not in other.arms:
@@ -116,7 +138,9 @@ def _borrowed_arms(top: StudyFile, own: dict[str, Arm], document: Document) -> t
         arm, here = other.arms[name], re.sub(r"[^A-Za-z0-9_.+-]", "_", f"{other.source.stem}.{name}")
         starts = {key: start for key in ("init_from", "teacher") if (start := getattr(arm, key)) in other.arms}
         arm = arm.model_copy(update={key: borrow(other, start, place) for key, start in starts.items()})
-        if here in own or borrowed.setdefault(here, arm) != arm:
+        kept = {key: getattr(arm.eval, key) for key in ("every", "select", "engine")}
+        entrant = Entrant(arm.changed({"eval": top.eval.model_copy(update=kept)}), here, own.top.eval_task)
+        if here in own.entrants or borrowed.setdefault(here, entrant) != entrant:
             raise document.error(place, f"would be named {here} here, as another arm is")
         return here
 

@@ -9,7 +9,10 @@ from grpoflow.study.setups import Setup
 
 def user_code(arm: Arm) -> list[tuple[str, str]]:
     """Each setting that names a function or class of the user's, with that name as `file.py:name`."""
-    suites = [suite.task for suite in arm.eval.suites.values()]
+    tasks = [
+        ("eval.task", arm.eval.task or arm.task),
+        *(("eval.suites", each.task) for each in arm.eval.suites.values()),
+    ]
     named = [
         *(("task.reward", function) for function in arm.task.reward_functions),
         *((f"task.{key}", target) for key, target in arm.task.episode_code),
@@ -17,16 +20,20 @@ def user_code(arm: Arm) -> list[tuple[str, str]]:
         ("train.advantage", arm.train.own_advantage),
         ("train.loss_type", arm.train.own_loss),
         *(("eval.metrics", function) for function in arm.eval.metrics),
-        *(("eval.suites", target) for task in suites for _, target in task.episode_code),
-        *(("eval.suites", function) for task in suites for function in task.reward_functions),
+        *((key, target) for key, task in tasks for _, target in task.episode_code),
+        *((key, function) for key, task in tasks for function in task.reward_functions),
     ]
     return [(key, target) for key, target in named if target]
 
 
 def api_judges(arm: Arm) -> list[ApiJudgeConfig]:
     """The API judges of an arm's training and evaluation."""
-    scorers = (scorer for setup in Setup.of(arm).with_suites for scorer in setup.scorers.values())
-    return [each.judge for each in scorers if each.uses_judge and isinstance(each.judge, ApiJudgeConfig)]
+    return [each.judge for each in scorers_of(arm) if each.uses_judge and isinstance(each.judge, ApiJudgeConfig)]
+
+
+def scorers_of(arm: Arm) -> list[Setup]:
+    """Every setup that scores an arm's completions, the one of training first."""
+    return [Setup.of(arm), *(each for setup in Setup.measuring(arm).with_suites for each in setup.scorers.values())]
 
 
 def job_gpus(arm: Arm, stage: str) -> int:
@@ -35,7 +42,7 @@ def job_gpus(arm: Arm, stage: str) -> int:
         return arm.resources.processes + (0 if arm.train.is_supervised else arm.engine.own_gpus)
     if stage == "sample":
         return 0 if arm.eval_engine.url else arm.eval_engine.own_gpus or 1
-    return int(any(setup.eval.kl or scores_on_gpu(setup) for setup in Setup.of(arm).with_suites))
+    return int(any(setup.eval.kl or scores_on_gpu(setup) for setup in Setup.measuring(arm).with_suites))
 
 
 def scores_on_gpu(setup: Setup) -> bool:
@@ -56,7 +63,7 @@ def micro_batch_sizes(arm: Arm) -> list[int]:
 
 def job_secrets(arm: Arm, stage: str) -> set[str]:
     """The environment variables with keys that a stage's job needs."""
-    frozen = [each.frozen_engine for each in Setup.of(arm).with_suites]
+    frozen = [each.frozen_engine for each in Setup.all_of(arm)]
     scorers = [*api_judges(arm), *frozen] if stage in ("train", "score") else []
     users = [*scorers, {"train": arm.engine, "sample": arm.eval_engine}.get(stage)]
     return {user.api_key_env for user in users if user and user.api_key_env}
@@ -96,4 +103,4 @@ def evaluations(arm: Arm, last: int) -> list[tuple[str, int]]:
 
 def scores_with_a_model(arm: Arm) -> bool:
     """Whether an arm's score job loads a language model."""
-    return any(each.frozen_model or each.eval.kl for each in Setup.of(arm).with_suites)
+    return any(each.frozen_model or each.eval.kl for each in Setup.measuring(arm).with_suites)

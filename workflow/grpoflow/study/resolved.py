@@ -1,7 +1,6 @@
 """A study with its overlays applied and its small files read: all that a job needs to know."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,10 +10,9 @@ from grpoflow.config.comparison import ComparisonConfig, Contrast
 from grpoflow.config.judges import ApiJudgeConfig, EmbeddedJudgeConfig, JudgeConfig, JudgeWeights
 from grpoflow.config.settings import Arm
 from grpoflow.errors import UserError, suggest
-from grpoflow.study.plan import api_judges, job_secrets, user_code
+from grpoflow.study.plan import api_judges, job_secrets, scorers_of
 from grpoflow.study.setups import Setup
 from grpoflow.study.sweeps import Swept
-from grpoflow.system.opened import watching_files
 
 #: The name under which `Study.rubrics` and `Study.judge_weights` hold the file that the package ships.
 SHIPPED = ""
@@ -48,6 +46,8 @@ class Study(BaseModel):
     arms: dict[str, Arm]
     #: For each arm, the dotted names of the settings that the study or a method gives. The others have defaults.
     written: dict[str, list[str]] = {}
+    #: Whether the study gives `seeds`.
+    sets_seeds: bool = True
     sweeps: dict[str, Swept]
     contrasts: list[Contrast]
     comparison: ComparisonConfig
@@ -67,10 +67,14 @@ class Study(BaseModel):
     data_digests: dict[str, str]
     #: The installed version of each package that an environment comes from.
     packages: dict[str, str] = {}
+    #: For each Python file that the study names, the version of each installed package that it or its helpers import.
+    imported: dict[str, dict[str, str]] = {}
     #: For each model, its Hub name or a hash of its folder's listing. A change calls for a new pin.
     model_listings: dict[str, str]
     #: What `--config` changed.
     overrides: dict[str, Any]
+    #: Whether this is the copy that a controller has made for its jobs.
+    is_frozen: bool = False
     #: About settings that do not stop the study.
     warnings: list[str] = []
 
@@ -135,12 +139,6 @@ class Study(BaseModel):
         declared = {f"files: {path}": value for path, value in self.declared_files(files).items()}
         return self.helpers.get(file, {}) | declared
 
-    def watching(self, arm: str, noticed: Callable[[str], None] = lambda _: None) -> AbstractContextManager[None]:
-        """A block in which a warning is given, and `noticed` called, for each undeclared file that user code reads."""
-        if not user_code(self.arms[arm]):
-            return watching_files({}, ())
-        return watching_files(self.declared_files(self.arms[arm].files), self.code, noticed)
-
     def rubric_of(self, judge: ApiJudgeConfig) -> str:
         """The text of a judge's rubric."""
         return self.rubrics[judge.rubric or SHIPPED]
@@ -178,6 +176,5 @@ class Study(BaseModel):
 
     def models(self, arm: str) -> list[str]:
         """Every pretrained model that an arm uses, in training or evaluation."""
-        scorers = (each for setup in Setup.of(self.arms[arm]).with_suites for each in setup.scorers.values())
-        evaluating = (name for scorer in scorers for name in self.scoring_models(scorer))
-        return list(dict.fromkeys([*self.training_models(arm), *evaluating]))
+        scoring = (name for scorer in scorers_of(self.arms[arm]) for name in self.scoring_models(scorer))
+        return list(dict.fromkeys([self.arms[arm].model, *scoring]))

@@ -1,4 +1,4 @@
-"""A task together with all that reading and scoring it takes. An arm has one of its own, and one for each suite."""
+"""A task together with all that reading and scoring it takes. An arm trains on one, and is evaluated on others."""
 
 from dataclasses import dataclass, replace
 
@@ -11,6 +11,9 @@ from grpoflow.config.settings import Arm, ResourcesConfig
 from grpoflow.config.tasks import AnyTaskConfig, PromptopsTaskConfig
 from grpoflow.config.training import TrainConfig
 from grpoflow.config.user_rewards import channel_of
+
+#: The settings of sampling that `eval` has as well as `train`.
+SAMPLING = {"temperature", "top_p", "top_k", "max_tokens"}
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,8 @@ class Setup:
     @classmethod
     def of(cls, arm: Arm) -> "Setup":
         """The setup of the task that an arm trains on."""
-        train, given = arm.train, arm.eval.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
-        sampling = {"temperature": train.temperature, "top_p": train.top_p, "top_k": train.top_k} | given
+        train, given = arm.train, arm.eval.model_dump(include=SAMPLING, exclude_none=True)
+        sampling = train.model_dump(include=SAMPLING) | given
         return cls(
             task=arm.task,
             reward=arm.reward,
@@ -58,6 +61,23 @@ class Setup:
             keeps_demonstration=train.is_supervised,
         )
 
+    @classmethod
+    def measuring(cls, arm: Arm) -> "Setup":
+        """The setup of the task that an arm is evaluated on. It reads training's prepared rows where those serve."""
+        own, task = cls.of(arm), arm.eval.task or arm.task
+        reward = arm.reward.model_copy(update={name: 0.0 for name in arm.eval.channels if name not in arm.reward.given})
+        own = replace(own, reward=reward, max_tokens=arm.eval.max_tokens or own.max_tokens)
+        if without_demonstration(task) == without_demonstration(arm.task):
+            return own
+        keeps_columns = bool(task.reward_functions) and not task.KEEPS_COLUMNS
+        return replace(own, task=task, keeps_columns=keeps_columns, keeps_demonstration=False)
+
+    @classmethod
+    def all_of(cls, arm: Arm) -> list["Setup"]:
+        """Every setup whose rows an arm reads, in training or evaluation."""
+        measuring = cls.measuring(arm)
+        return [cls.of(arm), *measuring.with_suites, *([measuring.for_metrics] if arm.eval.metrics else [])]
+
     @property
     def suites(self) -> dict[str, "Setup"]:
         """The setup of each of `eval.suites`, by its name as a split."""
@@ -65,7 +85,7 @@ class Setup:
 
     def _of_suite(self, suite: SuiteConfig) -> "Setup":
         given = suite.model_dump(include={"temperature", "top_p", "samples", "kl"}, exclude_none=True)
-        unused = dict.fromkeys(("judge", "embedder", "test_prompts", *(["set_size"] if suite.samples else [])))
+        unused = dict.fromkeys(("task", "judge", "embedder", "test_prompts", *(["set_size"] if suite.samples else [])))
         return replace(
             self._with_eval_models,
             task=suite.task,
@@ -87,11 +107,6 @@ class Setup:
         """The setup whose rewards are `eval.metrics`. Its rows keep their columns, and so may be prepared apart."""
         task = self.task.model_copy(update={"reward": dict.fromkeys(self.eval.metrics, 0.0)})
         return replace(self, task=task, keeps_columns=not task.KEEPS_COLUMNS)
-
-    @property
-    def with_data(self) -> list["Setup"]:
-        """Every setup whose rows an arm reads, in training or evaluation."""
-        return [*self.with_suites, *([self.for_metrics] if self.eval.metrics else [])]
 
     @property
     def scorers(self) -> dict[str, "Setup"]:
@@ -192,3 +207,9 @@ class Setup:
         own |= self.task.own_channels.keys() if self.task.environment else set()
         own |= {f"{split.removeprefix(SUITE)}/{name}" for split, suite in self.suites.items() for name in suite.metrics}
         return own | ({"kl"} if self.eval.kl else set())
+
+
+def without_demonstration(task: AnyTaskConfig) -> AnyTaskConfig:
+    """A task less the column that only SFT reads. A reward function may read any column."""
+    columns = {name: theirs for name, theirs in task.columns.items() if name != "demonstration"}
+    return task if task.reward_functions else task.model_copy(update={"columns": columns})

@@ -28,8 +28,8 @@ _LIBRARY_FOLDERS = tuple(
         Path(__file__).parents[1],
     )
 )
-#: The file name of every module of the user's that has been compiled.
-user_files: set[str] = set()
+#: The source of every module of the user's that has been compiled, by its file name.
+user_files: dict[str, str] = {}
 
 
 def is_library(path: str) -> bool:
@@ -44,7 +44,7 @@ def absolute(path: str | Path) -> str:
 
 def compile_source(source: str, file: str) -> CodeType:
     """Tracebacks will quote the source that runs, even if the file has been edited since the study read it."""
-    user_files.add(file)
+    user_files[file] = source
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     return compile(source, file, "exec", dont_inherit=True)
 

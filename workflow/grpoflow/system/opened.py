@@ -1,140 +1,129 @@
-"""Notices the files that a user's code opens, since a file that is in no key can change a result unseen."""
+"""Notices the files, folders and environment variables that a user's code reads, through hooks in the interpreter."""
 
+import ast
 import functools
-import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from grpoflow.errors import UserError
-from grpoflow.system.hashing import file_digest
-from grpoflow.system.imports import absolute, is_library, user_files
+from grpoflow.system.imports import absolute, user_files
 from grpoflow.system.workspace import Workspace
 
-log = logging.getLogger(__name__)
 
-_SYSTEM_FOLDERS = ("/dev/", "/etc/", "/proc/", "/run/", "/sys/", "/usr/lib/", "/usr/share/zoneinfo/")
-_MOST_WARNINGS = 20
+class Access(Enum):
+    """What the code did with a file, a folder or a variable."""
 
-#: A file, whether it was opened for writing, and the user's file whose code opened it.
-Opening = tuple[str, bool, str]
-
-
-class _Watch:
-    def __init__(self, declared: Mapping[str, str], code: Collection[str], noticed: Callable[[str], None]) -> None:
-        self._declared = {os.path.realpath(path): value for path, value in declared.items()}
-        self._passed = set(map(os.path.realpath, code))
-        self._unchanged: set[tuple[str, int, int]] = set()
-        self._noticed, self._warnings = noticed, 0
-        self.failure: UserError | None = None
-
-    def opened(self, name: str, writes: bool, opener: str) -> None:
-        path = os.path.realpath(name)
-        if path in self._declared:
-            self.check_unchanged(path)
-        elif path not in self._passed:
-            self._passed.add(path)  # a file that the code first writes is its own log or cache
-            ours = not (is_library(path) or path.startswith(_SYSTEM_FOLDERS) or "/.cache/" in path)
-            if ours and not writes and Path(path).is_file() and self._warnings < _MOST_WARNINGS:
-                self._warnings += 1
-                shown = os.path.relpath(path)
-                advice = f"so editing it would rerun nothing; add it to the study as files: [{shown}]"
-                log.warning("warning: %s opens %s, which is not declared, %s", os.path.relpath(opener), shown, advice)
-                self._noticed(shown)
-
-    def check_unchanged(self, path: str) -> None:
-        stat = Path(path).stat() if Path(path).exists() else None
-        state = (path, stat.st_size, stat.st_mtime_ns) if stat else None
-        if state in self._unchanged:
-            return
-        if state and file_digest(Path(path)) == self._declared[path]:
-            self._unchanged.add(state)
-        else:
-            cause = "the file changed after the study started; run the command again"
-            self.failure = UserError(f"{os.path.relpath(path)}: {cause}")
-            raise self.failure
+    READ, WRITE, LIST, VARIABLE = auto(), auto(), auto(), auto()
+    #: It opened a file in a way that allows both reading and writing, as with a database.
+    UPDATE = auto()
+    #: It read a file that is newer than a program which it has started, and so may be that program's output.
+    READ_NEW = auto()
+    #: Its source names the file. That is the only sign of one that a library opens from C, as pyarrow does.
+    NAME = auto()
 
 
-class _Recording(_Watch):
-    def __init__(self) -> None:
-        super().__init__({}, (), lambda _: None)
-        self.events: list[Opening] = []
+#: With an absolute path, or a variable's name.
+Opening = tuple[Access, str]
 
-    def opened(self, name: str, writes: bool, opener: str) -> None:
-        self.events.append((os.path.realpath(name), writes, opener))
+_SPAWNS = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"}
+_BY_EVENT = {"sqlite3.connect": Access.UPDATE, "os.listdir": Access.LIST, "os.scandir": Access.LIST}
+_BY_EVENT |= dict.fromkeys(("os.rename", "os.remove", "os.mkdir"), Access.WRITE)
+#: The modules through which code reads a variable on its own behalf.
+_ENVIRON_MODULES = {"os", "collections.abc", "posixpath", __name__}
+#: Linux stamps files by this clock, which lags the exact one by some milliseconds.
+_CLOCK_REALTIME_COARSE = 5
 
 
-_hook = threading.local()
+class _Hooks(threading.local):
+    is_busy = False
+    #: Where the user's code last went through all variables, as it does to copy them for a child process.
+    copying_at: tuple[int, int] | None = None
+
+
+_hooks = _Hooks()
+_first_spawn: list[float] = []
 
 
 def record_openings() -> list[Opening]:
-    """In a process that runs user code for a job: the list to which each opened file is added from now on."""
-    _install_hook()
-    _watches().append(recording := _Recording())
-    return recording.events
+    """In a process that runs user code for a job: the list to which each opening is added from now on."""
+    events: list[Opening] = []
+    install_hooks()
+    Workspace.current.watches.append(lambda *event: events.append(event))
+    return events
 
 
-def replay_openings(events: Collection[Opening], workspace: Workspace) -> None:
-    """Treat the files that such a process opened as if the code had run in this one."""
+def replay_openings(events: list[Opening], workspace: Workspace) -> None:
+    """Treat what such a process opened as if the code had run in this one."""
     for watch in workspace.watches[-1:]:
         for event in events:
-            watch.opened(*event)
-
-
-def _watches() -> list[_Watch]:
-    return Workspace.current.watches
-
-
-@contextmanager
-def watching_files(
-    declared: Mapping[str, str], code: Collection[str], noticed: Callable[[str], None] = lambda _: None
-) -> Iterator[None]:
-    """Warn of each file that user code reads, apart from `code` and the `declared` ones, which are given with hashes.
-
-    `noticed` is called with each such file.
-    """
-    if code:
-        _install_hook()
-    watch = _Watch(declared, code, noticed)
-    for path in declared:  # now as well, since a library that opens a file from C is not seen
-        watch.check_unchanged(os.path.realpath(path))
-    watches = _watches()
-    watches.append(watch)
-    try:
-        yield
-        refuse_changed_files()
-    finally:
-        watches.remove(watch)
-
-
-def refuse_changed_files() -> None:
-    """Raise the error about a declared file that has changed again, in case the user's code caught it."""
-    if _watches() and (failure := _watches()[-1].failure):
-        raise failure
+            watch(*event)
 
 
 @functools.cache
-def _install_hook() -> None:
-    """Python cannot remove an audit hook, so there is one for the process."""
+def install_hooks() -> None:
+    """From now on, tell the current workspace's watch. Python cannot remove an audit hook, so there is one."""
     sys.addaudithook(_audit)
+    os.environ.__class__ = _WatchedEnviron
+
+
+def notice_named_files(file: str, source: str) -> None:
+    """Tell of each existing file that a string in the user's source names, from there or from the working directory."""
+    with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+        texts = (node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant))
+        names = {text for text in texts if isinstance(text, str) and "." in text and text.isprintable()}
+        for path in sorted({absolute(folder / name) for name in names for folder in (Path(), Path(file).parent)}):
+            if os.path.isfile(path):  # noqa: PTH113 (unlike Path.is_file, it allows a string that is too long)
+                _tell(lambda: (Access.NAME, path))  # noqa: B023 (it is called at once)
+
+
+def _tell(find: Callable[[], Opening | None]) -> None:
+    if (watches := Workspace.current.watches) and not _hooks.is_busy:
+        _hooks.is_busy = True  # the watch opens files itself
+        try:
+            if opening := find():
+                watches[-1](*opening)
+        finally:
+            _hooks.is_busy = False
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "sqlite3.connect") or not (watches := _watches()) or getattr(_hook, "busy", False):
-        return
-    _hook.busy = True  # the watch opens files itself
-    try:
-        if isinstance(arguments[0], str | bytes | os.PathLike) and (opener := _user_caller(sys._getframe(1))):
-            writes = event == "open" and bool(arguments[2] & (os.O_WRONLY | os.O_CREAT))
-            name = os.fsdecode(arguments[0])
-            watches[-1].opened(_source_of(name), writes, absolute(opener))
-    finally:
-        _hook.busy = False
+    if event == "open" or event in _BY_EVENT or event in _SPAWNS:
+        _tell(functools.partial(_opening, event, arguments, sys._getframe(0).f_back))
+
+
+def _opening(event: str, arguments: tuple[Any, ...], frame: FrameType | None) -> Opening | None:
+    libraries = []
+    while frame and frame.f_code.co_filename not in user_files:
+        libraries.append(str(frame.f_globals.get("__name__")))
+        frame = frame.f_back
+    if not frame:
+        return None
+    if event in _SPAWNS:
+        _first_spawn[:] = _first_spawn or [time.clock_gettime(_CLOCK_REALTIME_COARSE)]
+        return None
+    if not isinstance(name := arguments[event == "os.rename"], str | bytes | os.PathLike):
+        return None
+    path, access = absolute(_source_of(os.fsdecode(name))), _BY_EVENT.get(event) or _access_of(arguments[2])
+    if any(library.startswith("importlib") for library in libraries) and access is not Access.READ:
+        return None  # Python is looking for a module, or caching one's bytecode
+    with suppress(OSError, ValueError):
+        if access is Access.READ and _first_spawn and Path(path).stat().st_mtime >= _first_spawn[0]:
+            return Access.READ_NEW, path
+    return access, path
+
+
+def _access_of(flags: int) -> Access:
+    if flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+        return Access.WRITE
+    return Access.UPDATE if flags & os.O_RDWR else Access.READ
 
 
 def _source_of(name: str) -> str:
@@ -145,8 +134,25 @@ def _source_of(name: str) -> str:
     )
 
 
-def _user_caller(frame: FrameType | None) -> str | None:
-    """The innermost file of the user's on the stack."""
-    while frame and frame.f_code.co_filename not in user_files:
+class _WatchedEnviron(os._Environ[str]):
+    """Python has no audit event for reading a variable. What libraries read for themselves is not reported."""
+
+    def __getitem__(self, name: str) -> str:
+        if frame := _reader():
+            is_copy = _hooks.copying_at == (id(frame), frame.f_lasti)
+            if not is_copy or name in user_files[frame.f_code.co_filename]:
+                _tell(lambda: (Access.VARIABLE, name))
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        if frame := _reader():
+            _hooks.copying_at = (id(frame), frame.f_lasti)
+        return super().__iter__()
+
+
+def _reader() -> FrameType | None:
+    """The frame that is reading the environment, if it is the user's."""
+    frame: FrameType | None = sys._getframe(0)
+    while frame and frame.f_globals.get("__name__") in _ENVIRON_MODULES:
         frame = frame.f_back
-    return frame.f_code.co_filename if frame else None
+    return frame if frame and frame.f_code.co_filename in user_files else None

@@ -12,9 +12,10 @@ from typing import Any
 
 from grpoflow.errors import UserError
 from grpoflow.system.hashing import digest
-from grpoflow.system.imports import Scope, absolute, compile_source, scope_of
-from grpoflow.system.opened import refuse_changed_files
-from grpoflow.system.workspace import Workspace
+from grpoflow.system.imports import Scope, absolute, compile_source, scope_of, user_files
+from grpoflow.system.opened import notice_named_files
+from grpoflow.system.reads import refuse_changed_files
+from grpoflow.system.workspace import Workspace, seed_global_generators
 
 # The folders of the code through which a user's function is called.
 _CALLERS = (f"{Path(__file__).parents[1]}/", f"{Path(asyncio.__file__).parent}/")
@@ -78,9 +79,13 @@ def _run_file(file: str, source: str, scope: Scope) -> ModuleType:
     module = ModuleType(f"grpoflow_user_{digest(file, source, Workspace.current.name)}")
     module.__file__ = absolute(file)
     sys.modules[module.__name__] = module
+    seed_global_generators("loading")  # a choice that the file makes as it loads is then the same in every job
     try:
         with scope.loading():
             exec(compile_source(source, file), vars(module))
+        helpers = (getattr(sys.modules.get(name), "__file__", None) for name in sorted(scope.names))
+        for each in (file, *filter(user_files.__contains__, helpers)):
+            notice_named_files(str(each), user_files[str(each)])
     except (Exception, SystemExit) as error:
         raise UserError(f"{file} does not load: {describe_failure(error, file)}\n{user_traceback(error)}") from error
     return module

@@ -19,7 +19,7 @@ class Workspace:
     current: ClassVar["Workspace"]
 
     name: str = ""
-    #: The modules of each folder of code (`system/imports.py`), and the watches on files (`system/opened.py`).
+    #: The modules of each folder of code (`system/imports.py`), and the watches on files (`system/reads.py`).
     scopes: dict[str, Any] = field(default_factory=dict)
     watches: list[Any] = field(default_factory=list)
     #: Called when the code reads the length of its run.

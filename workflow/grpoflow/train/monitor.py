@@ -118,7 +118,7 @@ class Monitor:
             raise Stopped(f"diverged at step {step}: {cause}", step - 1)
 
     def _apply_guardrail(self, step: int) -> None:
-        arm, window = self._arm, self._arm.guardrail.window
+        arm, window = self._arm, guardrail.window_at(step, self._arm.guardrail)
         if arm.train.is_supervised:
             return
         main, weight = (None, 1.0) if arm.task.HAS_GATES else guardrail.main_channel(arm.reward_weights)

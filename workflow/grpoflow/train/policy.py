@@ -19,7 +19,8 @@ from grpoflow.models.fetch import locate
 from grpoflow.models.renderer import Renderer
 from grpoflow.planning.shared import Shared
 from grpoflow.store.layout import ArmStore
-from grpoflow.system.hashing import derive_seed
+from grpoflow.system.hashing import derive_seed, folder_digest
+from grpoflow.system.reads import changed_error
 from grpoflow.train import distributed
 from grpoflow.train.norms import UpdateNorms
 from grpoflow.train.reference import Reference
@@ -62,6 +63,9 @@ def load_for_training(arm: ArmStore, seed: int, shared: Shared) -> LoadedPolicy:
     if config.train.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     teacher = load_policy(arm.start(config.teacher, seed), config.train, source) if config.teacher else None
+    for name in {config.init_from, config.teacher} & arm.store.study.starts.keys():
+        if folder_digest(Path(str(name))) != arm.store.study.data_digests[str(name)]:
+            raise changed_error(str(name))
     if teacher and len(teacher.get_input_embeddings().weight) != len(model.get_input_embeddings().weight):
         raise UserError(f"teacher: {config.teacher} has another vocabulary than {config.model}")
     if config.train.beta and not teacher and whole is not model:  # FSDP's weights cannot be swapped for a pass

@@ -152,7 +152,7 @@ class TrainingRun:
 
     def _save_beginning(self) -> None:
         """Call it while the weights are those of step 0, which follow from the seed alone."""
-        arm, run, label = self._member.arm, self._stored, self._member.label
+        run, label = self._stored, self._member.label
         if not (self._start and run.beginning.restore()):
             verifier = run.origin().get("verifier", VERIFIER_VERSION) if self._start else VERIFIER_VERSION
             began = {"engine": self.config.engine.kind, "hardware": self._hardware, "verifier": verifier}
@@ -165,12 +165,13 @@ class TrainingRun:
             self.policy.renderer.tokenizer.save_pretrained(draft)
         if self._start:
             log.info("%s: carrying on from step %d", label, self._start)
-        if 0 < self._start < run.steps and (older := " and ".join(arm.older_parts(run))):
-            log.warning(
-                "warning: %s is extended from step %d, which it reached under an older %s", label, self._start, older
-            )
+
+    def _vouch(self) -> None:
+        arm = self._member.arm
+        self._member.vouch_for(self._stored, arm.store.study.training_models(arm.name))
 
     def _write_checkpoint(self, weights: Path, state: Path | None) -> None:
+        self._vouch()
         self.policy.adapter.save(self.policy.whole, weights)
         if state:
             self.learner.save_state(state)
@@ -216,6 +217,7 @@ class TrainingRun:
         }
         if not reason:
             run.stored_weights(run.steps).require(Check.CHANGED)
+        self._vouch()
         run.finish(outcome)
 
 
@@ -223,7 +225,12 @@ def _planned(arm: ArmStore, config: Arm, shared: Shared) -> Arm:
     """The settings with those that `resources.plan_memory` chooses for the leader's GPU."""
     if not (config.resources.plan_memory and torch.cuda.is_available()):
         return config
-    shape, kind = ModelShape.read(locate(arm.store, config.model).folder / "config.json"), config.engine.kind
+    source, kind = locate(arm.store, config.model), config.engine.kind
+    try:
+        shape = ModelShape.read(source.folder / "config.json")
+    except UserError as error:
+        log.warning("warning: %s, so the run's memory is not planned", error)
+        return config
     card_gb = from_leader(lambda: torch.cuda.get_device_properties(0).total_memory / GB)
     if shared.arms:  # they share one vLLM, so its settings are planned for all of them
         together = plan_memory(shape, widest(shared.arms), card_gb, kind, len(shared.arms))

@@ -13,6 +13,7 @@ from grpoflow.environments.host import Host
 from grpoflow.errors import UserError
 from grpoflow.judge import Caller, Judge, build_judge
 from grpoflow.planning.shared import Shared
+from grpoflow.rewards.functions import demonstration
 from grpoflow.scoring import judge_of
 from grpoflow.store.formats import describe_damage
 from grpoflow.store.layout import ArmStore, Store
@@ -26,6 +27,8 @@ from grpoflow.tasks.checked import sandbox_of
 from grpoflow.train.publish import publish
 
 log = logging.getLogger(__name__)
+
+_ANSWERS_MEASURED, _MOST_CUT = 2000, 0.05
 
 
 def train(cohort: Cohort, dry: bool = False) -> None:
@@ -92,26 +95,30 @@ def _take_up(member: Member, shared: Shared) -> Judge | None:
     if is_published(arm, seed) and not Stored(final).damage(Check.SIZES):
         log.warning("warning: the result that is in %s is kept in %s", final, run.set_aside(final))
     run.attempt_mark.touch()
-    _watch(member)
     check_data(arm)
     arm.data.arrow.require(Check.CHANGED)
+    _watch(member)
     for target in filter(None, (arm.config.train.own_advantage, arm.config.train.own_loss)):
         load_named(target, study.code)
     if arm.config.resources.world_size == 1:  # otherwise each worker checks its own GPU
         _require_gpu(arm)
     if judge := _judge(member, shared):
         judge.probe()
-        if isinstance(second := arm.config.eval.judge, ApiJudgeConfig):
-            build_judge(arm.store, second, Caller("eval", arm.name, seed), shared).probe()
+    second = arm.measuring.scorers[""]
+    if (
+        second.uses_judge
+        and isinstance(second.judge, ApiJudgeConfig)
+        and not (judge and second.judge == arm.setup.judge)
+    ):
+        build_judge(arm.store, second.judge, Caller("eval", arm.name, seed), shared).probe()
     run.reopen()
     return judge
 
 
 def _watch(member: Member) -> None:
     """Note in the run what the user's code reads."""
-    run = member.arm.run(member.seed)
-    member.stack.enter_context(member.arm.store.study.watching(member.arm.name, run.note_opened))
-    member.workspace.on_reading_length = functools.cache(lambda: run.note(reads_length=True))
+    member.watch()
+    member.workspace.on_reading_length = functools.cache(lambda: member.arm.run(member.seed).note(reads_length=True))
 
 
 def _judge(member: Member, shared: Shared) -> Judge | None:
@@ -177,13 +184,34 @@ def _require_gpu(arm: ArmStore) -> None:
 def check_data(arm: ArmStore) -> None:
     """Refuse data that cannot fill one step, a sandbox that this machine lacks, and code that does not load."""
     count, config = arm.data.record["counts"]["train"], arm.config
+    if arm.was_misread:
+        advice = f"delete {arm.data.folder} to train on the rows that `grpoflow data` shows"
+        raise UserError(f"{config.task.data_name}: an older reader misread it, so no more is trained on that; {advice}")
     if arm.data.record["runs_code"]:
         sandbox_of(config.task).require()
-    for setup in arm.setup.with_suites:
+    for setup in {each.task.model_dump_json(): each for each in (arm.setup, *arm.measuring.with_suites)}.values():
         if setup.task.has_turns:
             Host(arm.store.study, setup).close()
+    if config.train.is_supervised and "train.max_tokens" not in arm.store.study.written.get(arm.name, ()):
+        _refuse_cut_answers(arm)
     if count < config.train.prompts_per_step:
         raise UserError(
             f"{arm.store.study.source}: train.prompts_per_step is {config.train.prompts_per_step}, "
             f"but {config.task.data_name} leaves only {count} training prompts"
+        )
+
+
+def _refuse_cut_answers(arm: ArmStore) -> None:
+    """SFT cuts an answer at `train.max_tokens`. A study that sets no length has not asked to learn from stumps."""
+    from grpoflow.models.fetch import locate
+    from grpoflow.models.renderer import Renderer
+
+    config = arm.config
+    renderer = Renderer(locate(arm.store, config.model), config.task, config.train.trust_remote_code)
+    answers = [text for text in map(demonstration, arm.data.examples("train")) if text][:_ANSWERS_MEASURED]
+    lengths = [len(renderer.reply_ids(text)) for text in answers]
+    if (cut := sum(length > config.train.max_tokens for length in lengths)) > _MOST_CUT * len(lengths):
+        raise UserError(
+            f"{config.task.data_name}: {cut / len(lengths):.0%} of the answers are longer than the default "
+            f"train.max_tokens of {config.train.max_tokens}, where SFT would cut them; set it, up to {max(lengths)}"
         )

@@ -107,12 +107,12 @@ def _methods(report: Report) -> str:
     prompts = count(found["prompts"], "held-out test prompt")
     sentences += [
         f"{seeds}, and arms were compared by {phrase(report.main)} on {prompts}.",
-        f"Differences were paired by seed and prompt, with t intervals over both, and tested {correction}.",
+        f"Differences were paired by seed and prompt, with Banerjee's t intervals over both, and tested {correction}.",
     ]
     if comparison["quality_metric"] in report.metrics and comparison["quality_metric"] != report.main:
-        sentences.append(
-            f"A winner could lose at most {comparison['margin']:g} in {phrase(comparison['quality_metric'])}."
-        )
+        margins = report.query("SELECT DISTINCT margin FROM contrasts WHERE margin NOT NULL ORDER BY margin")
+        if most := " or ".join(f"{row['margin']:.3g}" for row in margins):
+            sentences.append(f"A winner could lose at most {most} in {phrase(comparison['quality_metric'])}.")
     if comparison.get("equivalence"):
         sentences.append(f"Arms counted as equivalent if the interval lay within {comparison['equivalence']:g} of 0.")
     return " ".join(sentences)

@@ -6,20 +6,21 @@ import numpy as np
 
 from grpoflow.report.context import Report, Table
 from grpoflow.report.cost import dollars, spending
+from grpoflow.report.measures import measure_of
+from grpoflow.report.outcomes import OUTCOMES, outcomes_of
 from grpoflow.report.sql import Rows, as_table
 from grpoflow.report.verdicts import LABELS
 from grpoflow.report.wording import duration, figure, title
-from grpoflow.stats.decisions import sign_of
 from grpoflow.stats.intervals import paired_interval
 
 
 def ranked(report: Report) -> Rows:
     """Each arm that has a result, the best first, with its mean, its interval and each seed's value."""
     found = report.by_arm(
-        """SELECT arm, list(seed) AS seeds, list(prompt_id) AS prompts, list(value) AS values
-        FROM test_prompt_metrics JOIN runs USING (arm, seed)
-        WHERE step = chosen_step AND metric = ? AND isfinite(value) GROUP BY arm""",
-        report.main,
+        f"""SELECT arm, list(seed) AS seeds, list(prompt_id) AS prompts, list(value) AS values
+        FROM ({OUTCOMES}) WHERE metric = $main AND value NOT NULL GROUP BY arm""",
+        main=report.main,
+        **outcomes_of(report.arms, report.config["seeds"], report.rule),
     )
     rows = []
     for row in found:
@@ -31,12 +32,12 @@ def ranked(report: Report) -> Rows:
         value = float(np.mean(means))
         low, high = (None if end is None else value + end - interval.estimate for end in (interval.low, interval.high))
         rows.append({"arm": row["arm"], "value": value, "low": low, "high": high, "by_seed": by_seed})
-    return sorted(rows, key=lambda row: -sign_of(report.main) * row["value"])
+    return sorted(rows, key=lambda row: -report.rule.sign(report.main) * row["value"])
 
 
 def table(report: Report, arms: Rows) -> Table:
     """The rows of `ranked`. A flagged seed's value has a dagger."""
-    flagged = {(run["arm"], run["seed"]) for run in report.rows_of("flagged_runs")}
+    flagged = {(run["arm"], run["seed"]) for run in report.query("FROM flagged_runs")}
     verdicts = report.query("FROM contrasts WHERE verdict IS NOT NULL ORDER BY contrast")
     seconds = report.query(
         """SELECT arm, sum(seconds) AS seconds
@@ -62,6 +63,10 @@ def table(report: Report, arms: Rows) -> Table:
     return Table(["Arm", f"{title(report.main)} (95% interval)", "By seed", "Verdict", "Time", "Judging"], rows, left=4)
 
 
-def best(arms: Rows) -> dict[str, Any] | None:
-    """The first of several arms, unless it is tied with the second."""
-    return arms[0] if len(arms) > 1 and arms[0]["value"] != arms[1]["value"] else None
+def best(report: Report, arms: Rows) -> dict[str, Any] | None:
+    """The first of several arms, unless it is tied with the second, has a collapsed seed, or has another measure."""
+    if len(arms) < 2 or arms[0]["value"] == arms[1]["value"]:
+        return None
+    first, *others = (measure_of(report.config["arms"][row["arm"]]) for row in arms)
+    has_collapsed = report.query("FROM flagged_runs WHERE arm = ? AND lacks_values", arms[0]["arm"])
+    return None if has_collapsed or any(other != first for other in others) else arms[0]

@@ -11,7 +11,6 @@ from grpoflow.report.context import Cell, Report, Table
 from grpoflow.report.sql import Rows
 from grpoflow.report.verdicts import by_seed
 from grpoflow.report.wording import count, duration, figure, in_order, phrase, title
-from grpoflow.stats.decisions import sign_of
 
 #: A step's label is left out if another is within these shares of the chart's width and height.
 _LABEL_ROOM = (0.12, 0.06)
@@ -58,14 +57,15 @@ def _forest(report: Report, contrasts: Rows, metric: str) -> Markup | None:
     ]
     if not rows:
         return None
-    margin = None if metric == report.main else report.config["comparison"]["margin"]
+    margins = {row["margin"] for row in contrasts if row["verdict"]}
+    margin = margins.pop() if len(margins) == 1 and metric != report.main else None
     seeds = [
         {"row": row["contrast"], "estimate": value}
         for row in contrasts
         if row["metric"] == metric
         for value in json.loads(row.get("by_seed") or "{}").values()
     ]
-    spec = charts.forest(f"Difference in {phrase(metric)}", margin and margin * sign_of(metric), seeds)
+    spec = charts.forest(f"Difference in {phrase(metric)}", margin and margin * report.rule.sign(metric), seeds)
     return report.chart(f"contrasts-{metric}", rows, spec)
 
 
@@ -74,7 +74,7 @@ def _bounds(row: dict[str, Any]) -> str:
 
 
 def _equal_cost(report: Report) -> Table:
-    found = report.rows_of("equal_cost")
+    found = report.query("FROM equal_cost ORDER BY rowid")
     report.exports.add("equal-cost", found)
     cells: dict[tuple[int, str], dict[str, Cell]] = {}
     for row in found:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from grpoflow.data.overlaps import Overlap
 from grpoflow.report.context import Report
 from grpoflow.report.contrasts import BASE_MODEL
 from grpoflow.report.cost import spending
@@ -28,7 +27,7 @@ def content(report: Report) -> dict[str, Any]:
         )
         for index, declared in enumerate(config["contrasts"])
     ]
-    flagged, arms = report.rows_of("flagged_runs"), ranking.ranked(report)
+    flagged, arms = report.query("FROM flagged_runs ORDER BY rowid"), ranking.ranked(report)
     shares = report.query(
         """SELECT arm, avg(value) FILTER (step = 0) AS before, avg(value) FILTER (step = chosen_step) AS after
         FROM test_metrics JOIN runs USING (arm, seed) WHERE metric = 'gate_pass' AND chosen_step NOT NULL
@@ -52,10 +51,10 @@ def content(report: Report) -> dict[str, Any]:
         "main": phrase(report.main),
         "verdicts": verdicts,
         "ranking": ranking.table(report, arms),
-        "best": ranking.best(arms),
+        "best": ranking.best(report, arms),
         "flagged": flagged,
         "cost": spending(report.db),
-        "troubles": [*_troubles(report), *_flags(flagged), *_caveats(report), *_overlaps(report)],
+        "troubles": [*_troubles(report), *_flags(flagged), *_caveats(report)],
         "outdated": report.outdated,
         "weak_judge": any(
             config["judged"][name] and (arm["eval"].get("judge") or arm["judge"])["kind"] == "embedded"
@@ -71,11 +70,6 @@ def _caveats(report: Report) -> list[dict[str, str | None]]:
         if older := run.get("trained_under"):
             effect = "Its samples are scored by today's verifier, but a new run could learn something else."
             groups.setdefault((run["arm"], f"trained under an {older}", effect), []).append(run["seed"])
-        if files := run.get("undeclared_files"):
-            effect = "An edit since then would have rerun nothing."
-            groups.setdefault((run["arm"], f"its code opened {files}, not declared in files", effect), []).append(
-                run["seed"]
-            )
     return [
         {"what": f"{_runs(arm, seeds)}: {what}.", "effect": effect, "reason": None}
         for (arm, what, effect), seeds in groups.items()
@@ -88,11 +82,6 @@ def _flags(flagged: Rows) -> list[dict[str, str | None]]:
         {"what": f"{_runs(arm, seeds)}: {kind}.", "effect": f"In the comparisons, though {reason}.", "reason": None}
         for arm, kind, seeds, reason in grouped_flags(flagged)
     ]
-
-
-def _overlaps(report: Report) -> list[dict[str, str | None]]:
-    found = (Overlap(**row) for row in report.rows_of("test_overlaps"))
-    return [{"what": "Test prompts were trained on.", "effect": f"{overlap}.", "reason": None} for overlap in found]
 
 
 def _runs(arm: str, seeds: list[int]) -> str:
