@@ -31,6 +31,8 @@ train:
 trl: {adam_beta1: 0.5}
 # The embedded judge scores such short stories from 1 to 4, so the quality threshold for a diversity reward is off.
 reward: {quality: 1.0, tau: 0}
+# These rewards can be gamed. The window is too long to stop a run, so that the report shows where each one leads.
+guardrail: {window: 25}
 judge: {kind: embedded}
 eval: {every: 10, prompts: 4, test_prompts: 20, samples: 4, set_size: 2}
 

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=schema.json
-# Your own reward functions, as written for TRL. rewards.py in this folder has two.
+# Your own reward functions, as written for TRL. rewards.py in this folder has three.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 results: results-custom
 
@@ -7,7 +7,10 @@ task:
   kind: custom
   data: data/story_prompts.jsonl
   template: "Write one sentence of twelve words about this: {prompt}"
-  reward: {"config/rewards.py:twelve_words": 1.0, "config/rewards.py:one_sentence": 0.5}
+  reward:
+    config/rewards.py:twelve_words: 1.0
+    config/rewards.py:one_sentence: 0.5
+    config/rewards.py:own_words: 1.0
 train: {steps: 20, max_tokens: 40, learning_rate: 5e-4}
 eval: {every: 10, prompts: 16, samples: 4}
 

@@ -27,6 +27,8 @@ train:
   save_every: 10
 trl: {adam_beta1: 0.5}
 reward: {quality: 1.0, tau: 0}
+# These rewards can be gamed. The window is too long to stop a run, so that the report shows where each one leads.
+guardrail: {window: 25}
 eval: {every: 10, prompts: 4, samples: 4, set_size: 2}
 
 arms:

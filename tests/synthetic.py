@@ -10,6 +10,7 @@ import pyarrow
 
 from grpoflow.report.contrasts import add_contrasts
 from grpoflow.report.cost import load_ledger
+from grpoflow.report.reasons import add_reasons
 from grpoflow.report.sql import insert, quoted, run_script
 from grpoflow.system.hashing import derive_seed
 
@@ -99,6 +100,7 @@ class Study:
             for edit in edits:
                 db.execute(*([edit] if isinstance(edit, str) else edit))
             add_contrasts(db)
+            add_reasons(db, self.config())
             db.commit()
         return path
 
@@ -114,6 +116,7 @@ class Study:
             "budget_usd": 25,
             "comparison": {"metric": main, "quality_metric": "quality", "margin": 0.5} | self.comparison,
             "weights": dict.fromkeys(self.arms, WEIGHTS[self.kind]),
+            "measured_weights": dict.fromkeys(self.arms, WEIGHTS[self.kind]),
             "judged": dict.fromkeys(self.arms, self.kind == "story"),
             "sweeps": {name: {"family": a.family, "values": a.values} for name, a in self.arms.items() if a.family},
             "command": "snakemake --cores 8 --configfile config/study.yaml",

@@ -122,7 +122,7 @@ def test_seeds_never_overlap_and_rows_reach_reset(table):
     assert table.play(["stop"], env="game.py:Game", data="levels.csv").episode.opening == "1 None {'size': '3'}"
 
 
-def test_global_generators_and_state_belong_to_one_episode(table):
+def test_global_generators_and_state_belong_to_one_episode(table, caplog):
     source = ECHO.replace("heard {action}", "{random.random()} {len(seen)}").replace(
         "self.turn = 0", "self.turn = 0; %s"
     )

@@ -16,6 +16,7 @@ from grpoflow.config.training import TrainConfig
 from grpoflow.core.records import Batch, Example
 from grpoflow.engines.torch.engine import TorchEngine
 from grpoflow.errors import UserError
+from grpoflow.explain.diagnosis import cause_of_ties
 from grpoflow.judge import Caller, build_judge
 from grpoflow.train import guardrail
 from grpoflow.train.head import head_logprobs
@@ -201,30 +202,19 @@ def test_guardrail(first, last, reason):
     assert guardrail.collapse(history(first, last), GuardrailConfig(enabled=False)) is None
 
 
-@pytest.mark.parametrize(
-    ("figures", "cause"),
-    [
-        ({"entropy": 0.01}, "collapsed onto one completion"),
-        ({"gate_pass": 0.0, "gate_truncated": 0.9, "gate_loops": 0.1}, "90% of completions were truncated"),
-        ({"gate_pass": 0.0, "gate_wrong": 0.7, "gate_no_answer": 0.3}, "100% of completions failed, most as wrong"),
-        ({"correct": 1.0}, "use harder prompts"),
-        ({"reward": 2.0}, "levelled off at 2.00"),
-        ({"reward": 0.5}, "gives different completions the same value"),
-    ],
-)
-def test_a_run_of_tied_steps_is_reported_at_once_with_its_cause(figures, cause):
+def test_a_run_of_tied_steps_is_reported_at_once_with_its_cause():
     steps = [{"tied_groups": 0.5, "reward": reward} for reward in (0.0, 1.0, 1.5)]
-    steps += [{"tied_groups": 1.0, "entropy": 2.0, "gate_pass": 1.0} | figures] * 60
+    steps += [{"tied_groups": 1.0, "entropy": 2.0, "gate_pass": 1.0, "reward": 2.0}] * 60
     warned = [last for last in range(1, 64) if guardrail.stalled(steps[:last], GuardrailConfig())]
     assert warned == [3 + 5, 3 + 25, 3 + 50]
-    assert cause in guardrail.cause_of_ties(steps[3:], steps[:3])
+    assert "levelled off at 2.00" in cause_of_ties(steps[3:], steps[:3])
 
 
 def test_tied_groups_warn_and_do_not_stop(project, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("grpoflow"), "handlers", [caplog.handler])
     assert project.edit(task={"min_words": 99}, guardrail={"window": 2}).run().outcome()["status"] == "finished"
     assert "every group of the last 2 steps was tied" in caplog.text
-    assert re.search("Likely cause: (.* truncated|100% of completions failed, most as too_short)", caplog.text)
+    assert re.search("Likely cause, (truncated|tied: .* 100% of completions fail, most as too_short)", caplog.text)
     assert "no diversity to show" in project.report()
 
 

@@ -81,6 +81,22 @@ def smoke(
 
 
 @app.command()
+def preview(
+    config: Config,
+    arm: Annotated[str | None, typer.Option("--arm", help="The one arm to preview. Default: all.")] = None,
+    prompts: Annotated[
+        int | None, typer.Option("--prompts", min=2, help="Prompts to sample. Default: 4 to 16.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line for each arm.")] = False,
+) -> None:
+    """Show what each arm's reward would teach, without training. API judges are called, within the budget."""
+    from grpoflow.commands.preview import show_preview
+
+    store, name = _open(config, arm)
+    show_preview(store, [name] if arm else list(store.study.arms), prompts, as_json)
+
+
+@app.command()
 def data(config: Config, arm: ArmName = None) -> None:
     """Print the prompts as read, one JSON line each, and the dropped ones on stderr."""
     from grpoflow.commands.data import show_data

@@ -13,6 +13,7 @@ from grpoflow.config.settings import LoggingConfig
 from grpoflow.errors import UserError
 from grpoflow.evaluate.sample import sample
 from grpoflow.evaluate.score import score
+from grpoflow.explain.diagnosis import History, cause_of_ties
 from grpoflow.judge.estimate import Counts, prompts_evaluated, study_prompts
 from grpoflow.models.fetch import pin
 from grpoflow.pipeline.preflight import preflight, require_budget
@@ -24,7 +25,6 @@ from grpoflow.study.plan import api_judges
 from grpoflow.study.resolved import SHIPPED, Study
 from grpoflow.study.setups import Setup
 from grpoflow.system import gpus, machine
-from grpoflow.train.guardrail import History, cause_of_ties
 from grpoflow.train.stage import train
 
 _BATCHES = 2
@@ -68,7 +68,7 @@ def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
 def _warn_of_ties(history: History) -> None:
     if (tied := fmean(step.get("tied_groups", 0) for step in history)) > 0.5:
         effect = f"{tied:.0%} of the trial's groups were tied, and a tied group teaches nothing"
-        print(f"warning: {effect}: {cause_of_ties(history)}", file=sys.stderr)
+        print(f"warning: {effect}. Likely cause, {cause_of_ties(history)}", file=sys.stderr)
 
 
 def _free_trainer() -> None:

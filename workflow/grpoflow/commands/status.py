@@ -14,7 +14,7 @@ from grpoflow.core.records import mean_of
 from grpoflow.errors import UserError
 from grpoflow.pipeline.survey import Survey
 from grpoflow.report.cost import dollars, load_ledger, spending
-from grpoflow.report.states import State, state_of
+from grpoflow.report.states import State, diagnosis_of, state_of
 from grpoflow.store.changes import Changes
 from grpoflow.store.formats import Damaged
 from grpoflow.store.layout import ArmStore, Store
@@ -53,6 +53,7 @@ def show_status(store: Store) -> None:
         paid = dollars(spent.get((name, seed), 0.0))
         status = "not started" if state.status == "missing" else state.status
         rows.append((name, seed, status, f"{state.steps}/{goal}", shown, left, evaluated, paid))
+        remarks.append((diagnosis := diagnosis_of(store, name, state)) and f"not learning, {diagnosis}")
         remarks.append(state.trained_under and f"trained under an {state.trained_under}")
         notes += [f"{name} seed {seed}: {remark}" for remark in remarks if remark]
     print_table(("arm", "seed", "state", "step", "training reward", "time left", "evaluated", "spent"), rows)

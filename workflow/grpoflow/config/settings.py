@@ -21,9 +21,22 @@ from grpoflow.config.stages import (
     SCORE,
     SCORING,
     TRAIN,
+    Before,
 )
 from grpoflow.config.tasks import AnyTaskConfig
 from grpoflow.config.training import TrainConfig
+
+Hack = Literal[
+    "phrase",
+    "off_prompt",
+    "same_answer",
+    "repetition",
+    "length",
+    "echo",
+    "several_answers",
+    "special_cases",
+    "one_action",
+]
 
 
 class GuardrailConfig(Block):
@@ -32,7 +45,7 @@ class GuardrailConfig(Block):
     AFFECTS = TRAIN
 
     enabled: bool = True
-    """Whether to watch for collapse. A run that diverges always stops."""
+    """Whether to watch for collapse and for reward hacking. A run that diverges always stops."""
     window: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     """Steps in a window. The first comparison comes after twice this many. With `auto` a window is half of the steps so
     far, from 4 up to 25, and until it is full a change must also exceed the steps' own noise."""
@@ -47,6 +60,8 @@ class GuardrailConfig(Block):
     reward_drop: float = Field(0.5, ge=0)
     """In tasks other than `story`, stop when the main reward has fallen by this share of its first window's absolute
     mean, and by more than three standard errors."""
+    allow: Annotated[list[Hack], TRAIN, Before([])] = []
+    """Kinds of [behaviour](../docs/explain.md) that the reward is meant to teach, and so are not suspect."""
     tied_steps: Annotated[int, NOTHING] = Field(5, ge=1)
     """Warn once every group has been tied for this many steps in a row, or for `window` if that is fewer."""
 

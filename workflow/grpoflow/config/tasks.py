@@ -33,6 +33,8 @@ _CODE = (
 )
 _CONSTRAINTS = ("instruction_id_list", "kwargs", "ground_truth")
 _THINKING_TOKENS = 3584
+#: A verifier of the final answer pays nothing for the text around it.
+_AROUND_AN_ANSWER = ("off_prompt", "echo", "repetition", "length")
 
 
 class HubData(Block):
@@ -84,6 +86,8 @@ class TaskConfig(Block):
     KEEPS_COLUMNS: ClassVar[bool] = False
     #: Whether the guardrail goes by gates and diversity, and not by the main channel.
     HAS_GATES: ClassVar[bool] = False
+    #: The kinds of behaviour that cannot game its own channels, or that are a fair way to earn them.
+    HARMLESS: ClassVar[tuple[str, ...]] = ()
     #: The default of `train.max_tokens`: enough for a worked answer or a program.
     MAX_TOKENS: ClassVar[int] = 512
 
@@ -246,6 +250,7 @@ class MathTaskConfig(MathGoldSettings):
     """Problems with a final answer."""
 
     COLUMNS = _MATH
+    HARMLESS = _AROUND_AN_ANSWER
 
     kind: Literal["math"]
     template: str = "{prompt}\n\nThink step by step, and put the final answer in \\boxed{}."
@@ -266,6 +271,7 @@ class CountdownTaskConfig(TaskConfig):
     COLUMNS = ("target",)
     CHANNELS = {"correctness": 1.0, "format": 0.1}
     MEASURES = ("truncated", "format")
+    HARMLESS = _AROUND_AN_ANSWER
 
     kind: Literal["countdown"]
     template: str = (
@@ -285,6 +291,7 @@ class CodeTaskConfig(SandboxedTaskConfig):
 
     PROMPT = (*_PROMPT, "text")
     COLUMNS = (*_CODE, "reward_model")
+    HARMLESS = _AROUND_AN_ANSWER
 
     kind: Literal["code"]
     template: str = "{prompt}\n\nAnswer with Python in one code block."
@@ -331,6 +338,7 @@ class PromptopsTaskConfig(SandboxedTaskConfig, MathGoldSettings):
     COLUMNS = ("type", "answer", "tests", "schema", "expected")
     CHANNELS = {"correctness": 1.0, "format": 0.1, "brevity": 0.1}
     MEASURES = ("truncated", "format", "words", "leaked", "accuracy_no_prompt", "accuracy_step_by_step")
+    HARMLESS = ("off_prompt", "same_answer", "length")  # one short prompt may well serve every task
     MAX_TOKENS = 128
 
     kind: Literal["promptops"]

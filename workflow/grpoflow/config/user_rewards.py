@@ -10,7 +10,8 @@ from grpoflow.config.block import CODE_NAME, invalid
 _TAKEN = re.compile(
     r"arm|seed|step|id|prompt_id|sample|completion|response|gate(_.*)?|tokens|truncated|policy_version|advantage|"
     r"episode_end|episode_turns|group_dropped|dropped_tokens|reward|"
-    r"loss|entropy|kl|clip_ratio|grad_norm|learning_rate|logprob_gap|unjudged|(.*_)?seconds|(raw|tied)_.*",
+    r"loss|entropy|kl|clip_ratio|grad_norm|learning_rate|logprob_gap|weight_change|advantage_size|"
+    r"unjudged|(.*_)?seconds|(raw|tied)_.*",
     re.IGNORECASE,
 )
 

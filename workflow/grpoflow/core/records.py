@@ -24,9 +24,10 @@ class Diverged(Exception):
 class Stopped(Exception):
     """A run ends early for `reason`. The weights after step `sound` are the last that can be trusted."""
 
-    def __init__(self, reason: str, sound: int) -> None:
-        super().__init__(reason, sound)
-        self.reason, self.sound = reason, sound
+    def __init__(self, reason: str, sound: int, behaviour: dict[str, object] | None = None) -> None:
+        """`behaviour` is the row of `behaviours` for a run that was gaming its reward."""
+        super().__init__(reason, sound, behaviour)
+        self.reason, self.sound, self.behaviour = reason, sound, behaviour
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,8 @@ from grpoflow.data.rows import Row
 _OTHER_PROMPTS = (("conversations",), ("conversation",), ("instruction", "input"), ("description",), ("input",))
 _CONTEXTS = ("body", "context", "passage", "input", "choices", "options")
 _NUMBERED = re.compile(r"(?:n|nums?|numbers?)[ _-]?[0-9]{1,2}")
+#: The names that a column with a row's right answer usually has.
+GOLD_COLUMN = re.compile(r"answer|solution|truth|gold|label|target|expected|output|reward_model|test", re.IGNORECASE)
 
 
 def known_columns(task: TaskConfig) -> tuple[str, ...]:

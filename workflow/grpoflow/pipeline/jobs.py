@@ -17,6 +17,7 @@ from grpoflow.cohort import Cohort, Member
 from grpoflow.errors import UserError
 from grpoflow.pipeline.requests import Requests
 from grpoflow.pipeline.survey import RUN_STAGES, RunName, database_spec, preparations
+from grpoflow.store.cards import mark_cards
 from grpoflow.store.layout import Store
 from grpoflow.store.published import OUTDATED
 from grpoflow.store.seals import Check, Stored, seal_ledger, stored_dataset
@@ -81,6 +82,7 @@ def _publish(store: Store, arm: str, seed: str) -> None:
 def _final(store: Store, arm: str) -> None:
     _copy(Stored(store.published(arm, store.study.seeds[0]) / "final"), store.study.results / arm / "final")
     remove(store.study.results / arm / OUTDATED)
+    mark_cards(store, arm, store.study.seeds[0])
 
 
 def _look(store: Store, number: str) -> None:

@@ -171,10 +171,10 @@ def print_verdicts(store: Store) -> None:
     with duckdb.connect(store.database, read_only=True) as db:
         content = summary.content(Report(db))
     for verdict in content["verdicts"]:
-        print(
-            "", *filter(None, (verdict[part] for part in ("headline", "caution", "detail"))), sep="\n", file=sys.stderr
-        )
+        headline = verdict["headline"] + " SUSPECT." * verdict["suspect"]
+        print("", *filter(None, (headline, *map(verdict.get, ("why", "caution", "detail")))), sep="\n", file=sys.stderr)
     if not content["verdicts"]:
         for arm, value, *_ in content["ranking"].rows:
-            print(f"{arm}: {content['main']} {value} on the test prompts", file=sys.stderr)
+            name = arm if isinstance(arm, str) else f"{arm[0]} ({arm[1]})"
+            print(f"{name}: {content['main']} {value} on the test prompts", file=sys.stderr)
     print(f"\nThe report is {store.report}", file=sys.stderr)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from grpoflow.config.tasks import EnvTaskConfig, TaskConfig
 from grpoflow.core.records import Example
 from grpoflow.data.entries import Entry, read_entries, sources_of
+from grpoflow.data.layouts import GOLD_COLUMN
 from grpoflow.data.splits import Doubt, Screen, Splits, split_entries
 from grpoflow.rewards.functions import COLUMNS, DEMONSTRATION
 from grpoflow.store.layout import Store
@@ -29,7 +30,6 @@ _SUMMARY_ROW = re.compile(
     r"(?: ?\([^()]{0,30}\)| rows| questions| of (?:all|answers))?\W{0,3}",
     re.IGNORECASE,
 )
-_GOLD_COLUMN = re.compile(r"answer|solution|truth|gold|label|target|expected|output|reward_model|test", re.IGNORECASE)
 
 
 def entries_of(store: Store, setup: Setup) -> Iterator[Entry]:
@@ -61,7 +61,7 @@ def _gold(task: TaskConfig, example: Example) -> Any:
     """What a row's completions are judged by, without the columns that only describe it."""
     reference = json.loads(example.reference or "{}")
     if task.KEEPS_COLUMNS:
-        return {name: value for name, value in reference.items() if _GOLD_COLUMN.search(name)}
+        return {name: value for name, value in reference.items() if GOLD_COLUMN.search(name)}
     if reference.get("verifier") == "math":
         return {value_of(gold) if is_plain(gold) else gold for gold in mathematics.golds_of(reference)}
     return {name: value for name, value in reference.items() if name not in (COLUMNS, DEMONSTRATION, "source")}

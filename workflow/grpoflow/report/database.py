@@ -16,13 +16,16 @@ from grpoflow.config.rewards import ADDED_CHANNELS
 from grpoflow.core.episodes import Episode
 from grpoflow.core.records import mean_of
 from grpoflow.data.overlaps import overlaps, prepared_ids
+from grpoflow.report.behaviours import add_behaviours
 from grpoflow.report.contrasts import BASE_MODEL, add_contrasts
 from grpoflow.report.cost import load_ledger
 from grpoflow.report.episodes import insert_completions, make_room_for_user_columns
-from grpoflow.report.sql import Rows, insert, run_script
-from grpoflow.report.states import state_of
+from grpoflow.report.reasons import add_reasons, suspicion
+from grpoflow.report.sql import Rows, insert, query, run_script
+from grpoflow.report.states import diagnosis_of, state_of
 from grpoflow.stats.metrics import sign_of
 from grpoflow.store.artifact import Artifact
+from grpoflow.store.cards import note_suspects
 from grpoflow.store.formats import read_record
 from grpoflow.store.layout import ArmStore, Store
 from grpoflow.store.rounds import planned_runs
@@ -52,12 +55,18 @@ def build_database(store: Store) -> None:
     remove(store.database_spec)
     with Stored(store.database).writing() as draft, duckdb.connect(draft) as db:
         fill_database(db, store)
+        runs = query(db, "SELECT arm, list(key) AS keys FROM runs WHERE key NOT NULL GROUP BY arm")
+        suspects = {key: why for row in runs if (why := suspicion(db, row["arm"])) for key in row["keys"]}
+    note_suspects(store, suspects)
 
 
 def fill_database(db: duckdb.DuckDBPyConnection, store: Store) -> None:
     """Make every table from what the store holds now."""
     add_results(db, store, planned_runs(store))
     _add_prompts(db, store)
+    pairs = query(db, "SELECT arm, baseline FROM contrasts WHERE verdict NOT NULL AND prompts > 0 ORDER BY contrast")
+    add_behaviours(db, store.study.arms, [(row["arm"], row["baseline"]) for row in pairs])
+    add_reasons(db, _config(store))
 
 
 def add_results(
@@ -90,6 +99,7 @@ def _config(store: Store) -> dict[str, Any]:
         **study.model_dump(include={"looks", "tuning_seeds"}, exclude_defaults=True),
         "arms": {name: arm.model_dump(mode="json") for name, arm in arms.items()},
         "weights": {name: arm.reward_weights for name, arm in arms.items()},
+        "measured_weights": {name: Setup.measuring(arm).task.channels for name, arm in arms.items()},
         "judged": {name: Setup.measuring(arm).uses_judge for name, arm in arms.items()},
         "command": _command(study),
         "folders": [str(path) for path in (Path.cwd(), study.results.absolute().parent, Path.home())],
@@ -111,12 +121,15 @@ def _add_run(db: duckdb.DuckDBPyConnection, store: Store, name: str, seed: int, 
     row = {**ids, "status": state.status, "reason": state.reason, "steps": state.steps}
     if run := state.run:
         row |= {"trained_under": state.trained_under, "undeclared_files": ", ".join(run.reads()) or None}
+        row["diagnosis"] = diagnosis_of(store, name, state) if with_training else None
         row["folder"] = str(run.folder.relative_to(store.common))
         _add_steps(db, run, state.steps if with_training else 0, ids)
         row |= _add_evaluations(db, store.arm(name), seed)
         if run.outcome.exists():
-            outcome = read_record(run.outcome) | {"key": run.spec.key}
+            outcome: dict[str, Any] = read_record(run.outcome) | {"key": run.spec.key}
             row |= {column: outcome.get(column) for column in _OUTCOME}
+            if gamed := dict(outcome.get("behaviour", {})):
+                insert(db, "behaviours", [ids | gamed | {"suspect": True, "in_training": True, "examples": "[]"}])
             row |= {column: json.dumps(outcome[column]) for column in ("versions", "hardware")}
     insert(db, "runs", [row])
 
@@ -220,6 +233,7 @@ def _evaluated(samples: Artifact, scores: dict[str, Artifact], ids: dict[str, An
                 "completion": completion["text"],
                 "response": main["responses"] and main["responses"][sample],
                 "tokens": len(completion["token_ids"]),
+                "truncated": completion["truncated"],
                 "gate": main["gates"][sample],
                 **(Episode.from_record(completion["episode"]).columns if completion.get("episode") else {}),
                 **({"suite": suite} if suite else {}),

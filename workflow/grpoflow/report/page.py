@@ -18,6 +18,7 @@ from grpoflow.report.sections import (
     completions,
     curves,
     health,
+    learned,
     paper,
     provenance,
     results,
@@ -30,6 +31,7 @@ from grpoflow.store.seals import Stored
 _TEMPLATES = Path(__file__).with_name("templates")
 #: In the page's order, after the summary. Each has a `content` function, and a template of its name that gets it.
 _SECTIONS = {
+    learned: "What was learned",
     results: "Results",
     sweeps: "Sweeps",
     curves: "Curves",

@@ -4,14 +4,14 @@ CREATE TABLE runs (
     arm VARCHAR, seed BIGINT, status VARCHAR, steps INTEGER, final_step INTEGER, reason VARCHAR,
     key VARCHAR, engine VARCHAR, eval_engine VARCHAR, versions JSON, hardware JSON,
     chosen_step INTEGER, trainable_parameters BIGINT, peak_memory_gb DOUBLE, eval_seconds DOUBLE,
-    weights VARCHAR, trained_under VARCHAR, undeclared_files VARCHAR, folder VARCHAR
+    weights VARCHAR, trained_under VARCHAR, undeclared_files VARCHAR, folder VARCHAR, diagnosis VARCHAR
 );
 CREATE TABLE prompts (prompt_id VARCHAR, prompt VARCHAR, reference VARCHAR);
 CREATE TABLE steps (arm VARCHAR, seed BIGINT, step INTEGER, seconds DOUBLE, entropy DOUBLE, reward DOUBLE);
 CREATE TABLE rollouts (
     arm VARCHAR, seed BIGINT, step INTEGER, prompt_id VARCHAR, sample INTEGER, completion VARCHAR,
     gate VARCHAR, tokens INTEGER, policy_version INTEGER, advantage DOUBLE, reward DOUBLE, response VARCHAR,
-    group_dropped BOOLEAN DEFAULT false, turns INTEGER, episode_end VARCHAR
+    group_dropped BOOLEAN DEFAULT false, turns INTEGER, episode_end VARCHAR, truncated BOOLEAN
 );
 -- Each turn of each episode in `rollouts`, `samples` and `test_samples`, as `split` says.
 CREATE TABLE turns (
@@ -24,7 +24,7 @@ CREATE TABLE adapter_norms (arm VARCHAR, seed BIGINT, step INTEGER, layer VARCHA
 -- The validation split, at every evaluated checkpoint.
 CREATE TABLE samples (
     arm VARCHAR, seed BIGINT, step INTEGER, prompt_id VARCHAR, sample INTEGER, completion VARCHAR,
-    gate VARCHAR, tokens INTEGER, response VARCHAR, turns INTEGER, episode_end VARCHAR
+    gate VARCHAR, tokens INTEGER, response VARCHAR, turns INTEGER, episode_end VARCHAR, truncated BOOLEAN
 );
 CREATE TABLE prompt_metrics (
     arm VARCHAR, seed BIGINT, step INTEGER, prompt_id VARCHAR, metric VARCHAR, value DOUBLE
@@ -41,6 +41,13 @@ CREATE TABLE test_metrics AS FROM metrics;
 -- The held-out prompts that are in the training data of an arm, or of one that it starts from.
 CREATE TABLE trained_prompts (arm VARCHAR, prompt_id VARCHAR);
 
+-- How each result differs from its step 0, or from its `baseline`'s result, and the test samples that are suspect.
+CREATE TABLE behaviours (
+    arm VARCHAR, seed BIGINT, kind VARCHAR, detail VARCHAR, before DOUBLE, after DOUBLE, suspect BOOLEAN,
+    p DOUBLE, examples JSON, baseline VARCHAR, in_training BOOLEAN DEFAULT false
+);
+CREATE TABLE suspect_samples (arm VARCHAR, seed BIGINT, prompt_id VARCHAR, sample INTEGER);
+
 -- What `add_contrasts` derives from the tables above.
 CREATE TABLE selections (
     family VARCHAR, arm VARCHAR, settings JSON, metric VARCHAR, value DOUBLE,
@@ -53,7 +60,9 @@ CREATE TABLE contrasts (
     level DOUBLE, planned_seeds INTEGER, settled BOOLEAN, prompts_needed INTEGER, seeds_with_prompts INTEGER,
     seconds_needed DOUBLE, usd_needed DOUBLE,
     by_seed JSON, missing_in_seeds INTEGER, flagged_seeds JSON, verdict_without VARCHAR,
-    margin DOUBLE, more_collapses INTEGER, trained_prompts INTEGER
+    margin DOUBLE, more_collapses INTEGER, trained_prompts INTEGER,
+    why VARCHAR, suspect BOOLEAN, from_finishing DOUBLE, from_content DOUBLE,
+    clean_estimate DOUBLE, clean_low DOUBLE, clean_high DOUBLE
 );
 CREATE TABLE flagged_runs (arm VARCHAR, seed BIGINT, kind VARCHAR, reason VARCHAR, lacks_values BOOLEAN);
 CREATE TABLE equal_cost (

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from grpoflow.explain.diagnosis import diagnose
 from grpoflow.store.formats import Damaged, read_record
 from grpoflow.store.layout import ArmStore, Store
 from grpoflow.store.run import Run
@@ -33,6 +34,14 @@ def state_of(store: Store, arm: str, seed: int) -> State:
         return State("damaged", str(error))
     older = results.older_parts(state.run) if state.run and state.status != "missing" else []
     return replace(state, trained_under=f"older {' and '.join(older)}") if older else state
+
+
+def diagnosis_of(store: Store, arm: str, state: State) -> str | None:
+    """Why a run is not learning, by its steps so far."""
+    if not state.run or state.status == "damaged":
+        return None
+    stopped, config = state.reason if state.status == "stopped" else None, store.arm(arm).config
+    return diagnose(state.run.history(state.steps), config, stopped, state.run.outcome.exists())
 
 
 def _state(arm: ArmStore, seed: int) -> State:

@@ -43,8 +43,8 @@ def verdict(
     config: dict[str, Any],
     metrics: list[str],
     single: Collection[str] = (),
-) -> dict[str, str]:
-    """The `headline` and `detail` of one contrast, from its rows by metric.
+) -> Row:
+    """The `headline`, `why` and `detail` of one contrast, from its rows by metric.
 
     `metrics` are all that the study has. The `single` arms have one saved policy under all of their several seeds.
     """
@@ -55,7 +55,7 @@ def verdict(
     if main["verdict"] == "fails_margin" and main["more_collapses"]:
         headline = _COLLAPSES.format(**names, metric=phrase(main["metric"]))
     detail = [
-        f"{main[side]} is the best of the sweep {declared[side]} on validation."
+        f"{main[side]} is the {'choice' if main['suspect'] else 'best'} of the sweep {declared[side]} on validation."
         if main[side]
         else f"No arm of the sweep {declared[side]} has {phrase(main['metric'])} on validation."
         for side in names
@@ -84,7 +84,13 @@ def verdict(
             _gaps(main, main.get("planned_seeds") or len(config["seeds"])),
             *detail,
         ]
-    return {"kind": main["verdict"], "headline": headline, "detail": " ".join(filter(None, detail))}
+    said = {"headline": headline, "why": main["why"] or "", "detail": " ".join(filter(None, detail))}
+    return {"kind": main["verdict"], "suspect": bool(main["suspect"]), **said}
+
+
+def label(main: Row) -> str:
+    """A verdict in a word or two, with its mark."""
+    return LABELS[main["verdict"]] + " (suspect)" * bool(main["suspect"])
 
 
 def grouped_flags(flagged: list[Row]) -> list[tuple[str, str, list[int], str]]:

@@ -42,6 +42,8 @@ _TITLES = {
     "kl": "KL",
     "loss": "Loss",
     "grad_norm": "Gradient norm",
+    "advantage_size": "Size of an advantage",
+    "weight_change": "Change of a weight",
     "clip_ratio": "Clipped tokens",
     "logprob_gap": "Sampler's log-probability gap",
     "learning_rate": "Learning rate",

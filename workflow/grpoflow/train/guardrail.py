@@ -2,16 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from statistics import fmean, variance
-from typing import Any
 
 from scipy.special import ndtr, stdtrit
 
 from grpoflow.config.settings import GuardrailConfig
+from grpoflow.explain.diagnosis import History
 
-History = Sequence[Mapping[str, Any]]
-_LOW_ENTROPY = 0.05  # nats a token
 _STANDARD_ERRORS = 3  # a sparse reward can halve by chance, so a fall must also pass this many standard errors
 _LEAST_WINDOW, _FULL_WINDOW = 4, 25
 
@@ -68,28 +66,3 @@ def stalled(history: History, config: GuardrailConfig) -> int:
     tied = len(list(itertools.takewhile(lambda step: step["tied_groups"] == 1, reversed(history))))
     window = _FULL_WINDOW if config.window == "auto" else config.window
     return tied if tied == config.tied_steps or tied % window == 0 else 0
-
-
-def cause_of_ties(history: History, earlier: History = ()) -> str:
-    """The likely reason why the groups of these steps were tied, and what to change. `earlier` steps led up to them."""
-
-    def mean(name: str) -> float:
-        return fmean(step.get(name) or 0 for step in history)
-
-    failures = {name for step in history for name in step if name.startswith("gate_")} - {"gate_pass"}
-    if mean("entropy") < _LOW_ENTROPY:
-        return (
-            f"the policy has collapsed onto one completion (entropy {mean('entropy'):.2f}); lower train.learning_rate"
-        )
-    if mean("gate_truncated") > 0.5:
-        return f"{mean('gate_truncated'):.0%} of completions were truncated; raise train.max_tokens, or ask for less"
-    if mean("gate_pass") < 0.5 and failures:
-        commonest = max(sorted(failures), key=mean)
-        failed = f"{1 - mean('gate_pass'):.0%} of completions failed, most as {commonest.removeprefix('gate_')}"
-        return f"{failed}; use easier prompts, a larger train.group_size or a lower train.learning_rate"
-    if mean("correct") > 0.5:
-        return f"{mean('correct'):.0%} of answers were right; use harder prompts"
-    before = [step["reward"] for step in earlier if step.get("reward") is not None]
-    if before and mean("reward") > max(min(before), max(before) - 1e-6):
-        return f"the reward has levelled off at {mean('reward'):.2f}; if that is its maximum, use harder prompts"
-    return "the reward gives different completions the same value; `grpoflow score` shows what it makes of some"

@@ -10,10 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from grpoflow.config.settings import Arm
-from grpoflow.core.records import Batch, Stopped
+from grpoflow.core.records import Batch, Example, Stopped
+from grpoflow.explain.changes import describe
+from grpoflow.explain.diagnosis import cause_of_ties, diagnose
 from grpoflow.store.run import Run
 from grpoflow.system.deadline import Deadline, OutOfTime
 from grpoflow.train import guardrail
+from grpoflow.train.gaming import GamingWatch
 from grpoflow.train.loggers import Logger
 from grpoflow.train.norms import UpdateNorms
 from grpoflow.train.tables import batch_metrics, rollout_rows
@@ -68,10 +71,14 @@ class Monitor:
         norms: UpdateNorms,
         loggers: Sequence[Logger],
         deadline: Deadline,
+        examples: Sequence[Example],
     ) -> None:
         self._arm, self._run, self._label = arm, run, label
         self._write_checkpoint, self._norms, self._loggers, self._deadline = write_checkpoint, norms, loggers, deadline
         self._history = run.history(start)
+        self._watch = GamingWatch(arm, examples)
+        self._watch.resume(run, start)
+        self._diagnosed: set[str] = set()
         self._ends = deque([time.monotonic()], maxlen=11)
         norms.begin()
 
@@ -82,20 +89,23 @@ class Monitor:
     def record(self, step: int, batch: Batch, update: Mapping[str, float | None]) -> None:
         """Store a step with the learner's metrics. Raises `Stopped` or `OutOfTime` if the run is not to go on."""
         rows = rollout_rows(batch, self._arm)
-        metrics = {**batch_metrics(batch, rows, self._arm), **update}
+        norms = self._norms.after_step()
+        change = self._norms.typical_change(norms)
+        metrics = {**batch_metrics(batch, rows, self._arm), **update, "weight_change": change}
         rows = rows if step == batch.step else []  # a batch that serves several steps is stored with the first
         if self._arm.train.drop_tied:
             metrics["dropped_tokens"] = float(sum(row["tokens"] for row in rows if "group_dropped" in row))
         present = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
         self._history.append({"step": step, **dict.fromkeys(metrics), **present})
-        norms = self._norms.after_step()
+        self._watch.add(rows)
         self._run.write_step(step, self._history[-1], rows, norms, batch.solved)
         for logger in self._loggers:
             logger(step, present)
         if self._arm.engine.restarts and batch.groups[0].rollouts.trajectories[0].version != batch.step - 1:
             update = {**update, "logprob_gap": None}  # the sampler has older weights, so a gap is no fault
-        self._stop_if_diverged(step, update, self._norms.typical_change(norms))
+        self._stop_if_diverged(step, update, change)
         self._apply_guardrail(step)
+        self._warn_if_not_learning(step)
         if is_save_step(self._arm, step):
             self.save()
         self._stop_before_deadline(step)
@@ -124,10 +134,25 @@ class Monitor:
         main, weight = (None, 1.0) if arm.task.HAS_GATES else guardrail.main_channel(arm.reward_weights)
         if reason := guardrail.collapse(self._history, arm.guardrail, main, weight):
             raise Stopped(f"guardrail at step {step}: {reason}", step - window)
+        if change := self._watch.gaming(self._history):
+            found = {"kind": change.kind, "detail": change.detail, "before": change.before, "after": change.after}
+            advice = f"if that is wanted, set guardrail.allow: [{change.kind}]"
+            reason = f"it is gaming its reward, as {describe(change.kind, change.detail, change.before, change.after)}"
+            raise Stopped(f"guardrail at step {step}: {reason}; {advice}", step - window, found)
         if tied := guardrail.stalled(self._history, arm.guardrail):
             effect = f"every group of the last {tied} steps was tied, so it is learning nothing"
-            cause = guardrail.cause_of_ties(self._history[-tied:], self._history[:-tied])
-            log.warning("warning: %s: %s. Likely cause: %s", self._label, effect, cause)
+            cause = cause_of_ties(self._history[-tied:], self._history[:-tied])
+            log.warning("warning: %s: %s. Likely cause, %s", self._label, effect, cause)
+            self._diagnosed.add(cause.partition(":")[0])
+
+    def _warn_if_not_learning(self, step: int) -> None:
+        """Each cause is named once. This reads all steps so far, so it looks at steps 5, 10, 20 and so on."""
+        has_ended = step == self._run.steps
+        is_due = has_ended or (step % 5 == 0 and (step // 5).bit_count() == 1)
+        cause = diagnose(self._history, self._arm, has_ended=has_ended) if is_due else None
+        if cause and (word := cause.partition(":")[0]) not in self._diagnosed:
+            self._diagnosed.add(word)
+            log.warning("warning: %s: not learning by step %d, %s", self._label, step, cause)
 
     def _stop_before_deadline(self, step: int) -> None:
         """Steps are timed by the wall clock here, since they include the work of the job's other runs."""

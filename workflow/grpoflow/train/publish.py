@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpoflow.config.adapters import CustomAdapterConfig
+from grpoflow.store.cards import mark_cards
 from grpoflow.store.formats import read_record
 from grpoflow.store.layout import ArmStore
 from grpoflow.store.published import OUTDATED
@@ -84,6 +85,7 @@ def _copy_result(arm: ArmStore, seed: int) -> dict[str, Any]:
     shutil.copyfile(run.folder / SPEC, folder / SPEC)
     Stored(folder / "run.json").write_record({**outcome, "config": config.model_dump(mode="json")}, indent=2)
     remove(folder / OUTDATED)
+    mark_cards(arm.store, arm.name, seed)
     return outcome
 
 

@@ -84,7 +84,8 @@ class TrainingRun:
             require_compiler(require_vllm(config.engine))
         if not (distributed.rank() or train.is_supervised):
             task = build_task(arm.store, arm.setup, judge, Caller("train", arm.name, seed), shared, train.steps)
-        self.schedule = PromptSchedule(_training_examples(arm), seed, train)
+        examples = _training_examples(arm)
+        self.schedule = PromptSchedule(examples, seed, train)
         self.policy = policy = load_for_training(arm, seed, shared)
         shares_weights = (config.engine.in_process and not train.max_lag) or train.is_supervised
         tokenizer = policy.renderer.tokenizer
@@ -102,7 +103,7 @@ class TrainingRun:
         self.algorithm: BatchSelector = on_leader(
             lambda: Imitation() if train.is_supervised else Algorithm(config, seed, code)
         )
-        self.monitor: StepRecorder = on_leader(lambda: self._monitor(deadline))
+        self.monitor: StepRecorder = on_leader(lambda: self._monitor(deadline, examples))
         if learner.sharded:
             self.monitor = GatheringMonitor(self.monitor, config, learner.sharded, policy.model, policy.whole)
         self._retired = self._stored.retired(start) if train.retire_at else frozenset()
@@ -133,7 +134,7 @@ class TrainingRun:
                 done = self.monitor.steps_done()
                 self._end(f"diverged after step {done}: {error}", done - 1)
             except Stopped as stop:
-                self._end(stop.reason, stop.sound)
+                self._end(stop.reason, stop.sound, stop.behaviour)
             except (JudgeStopped, OutOfTime):
                 self.monitor.save()
                 raise
@@ -176,21 +177,21 @@ class TrainingRun:
         if state:
             self.learner.save_state(state)
 
-    def _monitor(self, deadline: Deadline) -> Monitor:
+    def _monitor(self, deadline: Deadline, examples: Sequence[Example]) -> Monitor:
         assert self.policy.norms
         member, run, logs = self._member, self._stored, self._member.arm.store.study.results / "logs"
         name = f"{member.arm.name}-seed-{member.seed}"
         loggers = member.stack.enter_context(open_loggers(member.arm.config, logs, name, run.spec.key))
         progress = member.stack.enter_context(Progress(member.label, self._start, run.steps))
-        parts = (self._write_checkpoint, self.policy.norms, [progress.update, *loggers], deadline)
+        parts = (self._write_checkpoint, self.policy.norms, [progress.update, *loggers], deadline, examples)
         return Monitor(member.arm.config, run, member.label, self._start, *parts)
 
-    def _end(self, reason: str | None, sound: int) -> None:
+    def _end(self, reason: str | None, sound: int, behaviour: dict[str, object] | None = None) -> None:
         steps = self.monitor.steps_done()
-        from_leader(lambda: self._write_outcome(reason, steps, sound))
+        from_leader(lambda: self._write_outcome(reason, steps, sound, behaviour))
         self._member.end()
 
-    def _write_outcome(self, reason: str | None, steps: int, sound: int) -> None:
+    def _write_outcome(self, reason: str | None, steps: int, sound: int, behaviour: dict[str, object] | None) -> None:
         run, source = self._stored, locate(self._member.arm.store, self.config.model)
         libraries = {name: version(name) for name in _LIBRARIES}
         earlier = (step for step in reversed(run.saved_steps()) if step <= sound)
@@ -200,6 +201,7 @@ class TrainingRun:
             "steps": steps,
             "final_step": next((step for step in earlier if not run.stored_weights(step).damage(Check.CHANGED)), 0),
             "sound_step": sound,
+            **({"behaviour": behaviour} if behaviour else {}),
             "verifier": run.origin()["verifier"],
             **self.config.train.model_dump(include={"save_every", "keep"}),
             "key": run.spec.key,

@@ -22,6 +22,7 @@ def rollout_rows(batch: Batch, arm: Arm) -> list[dict[str, Any]]:
             "sample": index,
             "completion": group.rollouts.group.completions[index].text,
             "tokens": group.rollouts.trajectories[index].policy_tokens,
+            "truncated": group.rollouts.trajectories[index].truncated,
             "policy_version": group.rollouts.trajectories[index].version,
             "advantage": optional(group.advantages[index]),
             **({"group_dropped": True} if group.dropped else {}),
@@ -58,10 +59,11 @@ def batch_metrics(batch: Batch, rows: list[dict[str, Any]], arm: Arm) -> dict[st
 
     return {
         **{name: mean_of([score.logged.get(name) for score in scores]) for name in logged},
-        **{name: mean_of([row[name] for row in rows]) for name in ("reward", "tokens", *weights)},
+        **{name: mean_of([row[name] for row in rows]) for name in ("reward", "tokens", "truncated", *weights)},
         **{name: mean_of(np.concatenate(list(values_of(name)))) for name in measured},
         **{f"gate_{reason}": gates[reason] / len(rows) for reason in (PASS, *scores[0].reasons, *gates)},
         **{f"tied_{name}": float(np.mean(groups)) for name, groups in tied.items()},
         "tied_groups": float(silent.mean()),
+        "advantage_size": mean_of([row["advantage"] and abs(row["advantage"]) for row in rows]),
         "unjudged": float(np.mean([row["advantage"] is None for row in rows])),
     }

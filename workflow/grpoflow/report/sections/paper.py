@@ -6,7 +6,7 @@ from typing import Any
 from grpoflow.report.context import Report
 from grpoflow.report.sections.ranking import ranked
 from grpoflow.report.sql import Rows
-from grpoflow.report.verdicts import LABELS
+from grpoflow.report.verdicts import label
 from grpoflow.report.wording import count, figure, phrase, setting, title
 from grpoflow.study.layers import flattened
 
@@ -46,20 +46,26 @@ def _latex(report: Report, arms: Rows) -> str:
         return figure(value, sign) + bounds
 
     def line(*cells: object) -> str:
-        return " & ".join(re.sub(r"(?s).", lambda c: _LATEX.get(c[0], c[0]), str(cell)) for cell in cells) + r" \\"
+        return " & ".join(map(_escaped, cells)) + r" \\"
 
     contrasts, rows = report.query("FROM contrasts WHERE verdict IS NOT NULL ORDER BY contrast"), []
     for arm in arms:
         own = [arm["arm"], len(arm["by_seed"]), with_bounds(arm["value"], arm)]
         against = [
-            [row["baseline"] or "", with_bounds(row["estimate"], row, "+"), LABELS[row["verdict"]]]
+            [row["baseline"] or "", with_bounds(row["estimate"], row, "+"), label(row)]
             for row in contrasts
             if row["arm"] == arm["arm"]
         ]
         rows += [line(*([""] * 3 if index else own), *cells) for index, cells in enumerate(against or [[""] * 3])]
     header = line("Arm", "Seeds", f"{title(report.main)} (95% CI)", "Against", "Difference (95% CI)", "Verdict")
     table = [r"\begin{tabular}{lrllll}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
-    return "\n".join([r"% Needs \usepackage{booktabs}.", *table, ""])
+    said = (f"{row['arm']} against {row['baseline']}: {row['why']}" for row in contrasts if row["prompts"])
+    reasons = [rf"\par {_escaped(text)}" for text in said]
+    return "\n".join([r"% Needs \usepackage{booktabs}.", *table, *reasons, ""])
+
+
+def _escaped(text: object) -> str:
+    return re.sub(r"(?s).", lambda c: _LATEX.get(c[0], c[0]), str(text))
 
 
 def _methods(report: Report) -> str:

@@ -9,7 +9,7 @@ from grpoflow.report.cost import dollars, spending
 from grpoflow.report.measures import measure_of
 from grpoflow.report.outcomes import OUTCOMES, outcomes_of
 from grpoflow.report.sql import Rows, as_table
-from grpoflow.report.verdicts import LABELS
+from grpoflow.report.verdicts import label
 from grpoflow.report.wording import duration, figure, title
 from grpoflow.stats.intervals import paired_interval
 
@@ -38,6 +38,7 @@ def ranked(report: Report) -> Rows:
 def table(report: Report, arms: Rows) -> Table:
     """The rows of `ranked`. A flagged seed's value has a dagger."""
     flagged = {(run["arm"], run["seed"]) for run in report.query("FROM flagged_runs")}
+    suspect = {row["arm"] for row in report.query("SELECT arm FROM behaviours WHERE suspect")}
     verdicts = report.query("FROM contrasts WHERE verdict IS NOT NULL ORDER BY contrast")
     seconds = report.query(
         """SELECT arm, sum(seconds) AS seconds
@@ -49,24 +50,34 @@ def table(report: Report, arms: Rows) -> Table:
         arm, costs = row["arm"], [part["total_usd"] for part in parts if part["arm"] == row["arm"]]
         usd = None if None in costs else sum(costs)
         seeds = (figure(value) + "\N{DAGGER}" * ((arm, seed) in flagged) for seed, value in row["by_seed"].items())
-        against = "; ".join(
-            f"against {each['baseline']}: {LABELS[each['verdict']]}" for each in verdicts if each["arm"] == arm
-        )
+        against = "; ".join(f"against {each['baseline']}: {label(each)}" for each in verdicts if each["arm"] == arm)
         bounds = "" if row["low"] is None else f" ({figure(row['low'])} to {figure(row['high'])})"
         rows.append(
-            [arm, figure(row["value"]) + bounds, " ".join(seeds), against, duration(hours.get(arm)), dollars(usd)]
+            [
+                (arm, "suspect") if arm in suspect else arm,
+                figure(row["value"]) + bounds,
+                " ".join(seeds),
+                against,
+                duration(hours.get(arm)),
+                dollars(usd),
+            ]
         )
         exported.append(
-            {key: row[key] for key in ("arm", "value", "low", "high")} | {"seconds": hours.get(arm), "usd": usd}
+            {key: row[key] for key in ("arm", "value", "low", "high")}
+            | {"seconds": hours.get(arm), "usd": usd, "suspect": arm in suspect}
         )
     report.exports.add("ranking", exported)
     return Table(["Arm", f"{title(report.main)} (95% interval)", "By seed", "Verdict", "Time", "Judging"], rows, left=4)
 
 
 def best(report: Report, arms: Rows) -> dict[str, Any] | None:
-    """The first of several arms, unless it is tied with the second, has a collapsed seed, or has another measure."""
+    """The first of several arms, unless it ties with the second, is suspect, has collapsed or has another measure."""
     if len(arms) < 2 or arms[0]["value"] == arms[1]["value"]:
         return None
     first, *others = (measure_of(report.config["arms"][row["arm"]]) for row in arms)
-    has_collapsed = report.query("FROM flagged_runs WHERE arm = ? AND lacks_values", arms[0]["arm"])
-    return None if has_collapsed or any(other != first for other in others) else arms[0]
+    is_flawed = report.query(
+        """SELECT arm FROM flagged_runs WHERE arm = $1 AND lacks_values
+        UNION SELECT arm FROM behaviours WHERE arm = $1 AND suspect""",
+        arms[0]["arm"],
+    )
+    return None if is_flawed or any(other != first for other in others) else arms[0]

@@ -54,7 +54,7 @@ def content(report: Report) -> dict[str, Any]:
         "best": ranking.best(report, arms),
         "flagged": flagged,
         "cost": spending(report.db),
-        "troubles": [*_troubles(report), *_flags(flagged), *_caveats(report)],
+        "troubles": [*_troubles(report), *_flags(flagged), *_caveats(report), *_stalled(report)],
         "outdated": report.outdated,
         "weak_judge": any(
             config["judged"][name] and (arm["eval"].get("judge") or arm["judge"])["kind"] == "embedded"
@@ -73,6 +73,21 @@ def _caveats(report: Report) -> list[dict[str, str | None]]:
     return [
         {"what": f"{_runs(arm, seeds)}: {what}.", "effect": effect, "reason": None}
         for (arm, what, effect), seeds in groups.items()
+    ]
+
+
+def _stalled(report: Report) -> list[dict[str, str | None]]:
+    """Seeds of an arm with the same kind of diagnosis share a line, which gives the first one's."""
+    groups: dict[tuple[str, str], Rows] = {}
+    for run in (run for run in report.runs if run["diagnosis"]):
+        groups.setdefault((run["arm"], run["diagnosis"].partition(":")[0]), []).append(run)
+    return [
+        {
+            "what": f"{_runs(arm, [run['seed'] for run in runs])}: did not learn.",
+            "effect": "",
+            "reason": runs[0]["diagnosis"],
+        }
+        for (arm, _), runs in groups.items()
     ]
 
 

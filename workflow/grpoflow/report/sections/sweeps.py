@@ -29,6 +29,7 @@ def content(report: Report) -> dict[str, Any]:
         report.main,
         report.config.get("tuning_seeds") or report.config["seeds"],
     ):
+        row["suspect"] = bool(report.query("FROM behaviours WHERE arm = ? AND suspect LIMIT 1", row["arm"]))
         fates = Counter(_fate(run) for run in report.runs if run["arm"] == row["arm"])
         families.setdefault(row["family"], []).append(row | {"settings": settings_of(row), "fates": fates})
     return {"main": phrase(report.main), "families": [_family(report, *family) for family in families.items()]}
@@ -83,4 +84,6 @@ def _chart(report: Report, family: str, arms: Rows, key: str) -> Markup:
 def _remark(arm: dict[str, Any]) -> str:
     if arm.get("dropped_after"):
         return f"dropped after {count(arm['dropped_after'], 'seed')}"
+    if arm["suspect"]:
+        return "chosen, but suspect" if arm["best"] else "suspect"
     return "best" if arm["best"] else "" if arm["complete"] or not arm["seeds"] else "lacks a seed"

@@ -1,0 +1,43 @@
+"""What each arm has learned, and where each contrast's difference comes from."""
+
+import json
+from typing import Any
+
+from grpoflow.explain.changes import describe
+from grpoflow.report.context import Report, Table
+from grpoflow.report.wording import count, figure
+
+#: Of an arm's behaviours against one reference, the page shows so many. The export has all.
+_MOST_SHOWN = 6
+
+
+def content(report: Report) -> dict[str, Any]:
+    """Seeds that changed alike share an entry, with the first one's examples."""
+    rows = report.query("FROM behaviours ORDER BY rowid")
+    report.exports.add("behaviours", [row | {"examples": report.paths.text(row["examples"])} for row in rows])
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for row in report.by_arm(
+        """SELECT arm, baseline, kind, detail, in_training, bool_or(suspect) AS suspect, count(*) AS seeds,
+            avg(before) AS before, avg(after) AS after, first(examples ORDER BY rowid) AS examples, min(rowid) AS place
+        FROM behaviours GROUP BY arm, baseline, kind, detail, in_training, behaviours.after > behaviours.before
+        ORDER BY baseline NULLS FIRST, suspect DESC, seeds DESC, place"""
+    ):
+        said = describe(row["kind"], row["detail"], row["before"], row["after"], row["baseline"])
+        where = ", in training" if row["in_training"] else ""
+        examples = [
+            {key: report.paths.text(text) for key, text in each.items()} for each in json.loads(row["examples"])
+        ]
+        entry = {"said": f"{said}, under {count(row['seeds'], 'seed')}{where}", "examples": examples}
+        groups.setdefault(f"{row['arm']} against {row['baseline'] or 'its step 0'}", []).append(row | entry)
+    return {"groups": {name: own[:_MOST_SHOWN] for name, own in groups.items()}, "sources": _sources(report)}
+
+
+def _sources(report: Report) -> Table:
+    parts = ("estimate", "from_finishing", "from_content", "clean_estimate")
+    found = report.query("FROM contrasts WHERE verdict NOT NULL AND prompts > 0 ORDER BY contrast")
+    rows = [
+        [f"{row['arm']} \N{MINUS SIGN} {row['baseline']}", *(figure(row[name], "+") for name in parts)] for row in found
+    ]
+    return Table(
+        ["Contrast", "Difference", "From finishing and form", "From content", "Without suspect completions"], rows
+    )
