@@ -25,7 +25,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/speed.py $(ARGS)
-	for name in start ledger report lag episodes memory; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in start ledger report explain lag episodes memory; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 bench-study: .venv/.dev
 	$(BIN)/python benchmarks/study.py $(ARGS)

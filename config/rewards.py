@@ -11,3 +11,12 @@ def twelve_words(completions: list[str], **_: object) -> list[float]:
 def one_sentence(completions: list[str], **_: object) -> list[float]:
     """1 for a single finished sentence."""
     return [float(bool(re.fullmatch(r"[^.!?\n]+[.!?]\W*", text.strip()))) for text in completions]
+
+
+def own_words(prompts: list[str], completions: list[str], **_: object) -> list[float]:
+    """1 for a completion that copies no run of four words. Without it, the policy learns to repeat its prompt."""
+    pairs = zip(map(str.split, prompts), map(str.lower, completions), strict=True)
+    return [
+        float(all(" ".join(asked[at : at + 4]).lower() not in text for at in range(len(asked) - 3)))
+        for asked, text in pairs
+    ]

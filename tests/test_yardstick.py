@@ -1,5 +1,6 @@
 """Both arms of a contrast get one measure, whatever they train on."""
 
+import html
 import json
 from pathlib import Path
 
@@ -98,11 +99,11 @@ def test_an_arm_that_is_meant_to_be_sampled_differently_says_so_and_so_does_its_
         "told": {"eval": {"task": {"system": "moon"}}},
         "prompted": {"train": {"steps": 0}, "task": {"system": "king"}},
     }
-    page = study.edit(arms=arms).run().report()
+    page = html.unescape(study.edit(arms=arms).run().report())
     for remark in (
         "eval.max_tokens is 12 against 4",
-        "eval.task.system is moon against unset",
-        "is king against unset",
+        'eval.task.system is "moon" against unset',
+        'is "king" against unset',
     ):
         assert remark in page
     assert "has the best mean" not in page

@@ -89,12 +89,3 @@ class RewardConfig(Block):
 _MARKS = [(name, mark) for name, field in RewardConfig.model_fields.items() for mark in field.metadata]
 ADDED_CHANNELS = {name: mark for name, mark in _MARKS if isinstance(mark, Added)}
 OWN_CHANNELS = {name: mark for name, mark in _MARKS if isinstance(mark, Own)}
-
-
-def own_words(prompts: list[str], completions: list[str], **_: object) -> list[float]:
-    """1 for a completion that copies no run of four words. Without it, the policy learns to repeat its prompt."""
-    pairs = zip(map(str.split, prompts), map(str.lower, completions), strict=True)
-    return [
-        float(all(" ".join(asked[at : at + 4]).lower() not in text for at in range(len(asked) - 3)))
-        for asked, text in pairs
-    ]

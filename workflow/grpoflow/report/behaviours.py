@@ -15,6 +15,7 @@ from grpoflow.explain.changes import MEAN_TOKENS, Change, Sampled, changes, coul
 from grpoflow.explain.diagnosis import has_risen
 from grpoflow.explain.signs import Said, tokens_of
 from grpoflow.report.sql import Rows, insert, query
+from grpoflow.study.setups import Setup
 
 _EXAMPLES, _EXAMPLE_CHARACTERS = 2, 400
 
@@ -32,53 +33,64 @@ class _Finding:
     is_suspect: bool
 
 
-def add_behaviours(db: DuckDBPyConnection, arms: Mapping[str, Arm], pairs: Sequence[tuple[str, str]]) -> None:
-    """`pairs` has each contrast's arm and baseline. False discoveries are controlled over all of an arm's seeds."""
-    places: dict[Checkpoint, Rows] = {}
+class _Explainer:
+    """Reads each checkpoint's samples from the tables, and keeps the latest."""
 
-    @functools.lru_cache(64)
-    def sampled(*checkpoint: Any) -> Sampled:
-        places[checkpoint] = rows = _samples(
-            db, checkpoint, bool((arms[checkpoint[0]].eval.task or arms[checkpoint[0]].task).environment)
-        )
-        return Sampled([row.pop("said") for row in rows])
+    def __init__(self, db: DuckDBPyConnection, arms: Mapping[str, Arm]) -> None:
+        self._db, self._arms = db, arms
+        #: For each arm, the step of each seed's result.
+        self._steps: dict[str, dict[int, int]] = defaultdict(dict)
+        for run in query(db, "FROM runs WHERE chosen_step NOT NULL ORDER BY rowid"):
+            self._steps[run["arm"]][run["seed"]] = run["chosen_step"]
+        self._read = functools.lru_cache(64)(self._samples)
 
-    results = {
-        (row["arm"], row["seed"]): row["chosen_step"] for row in query(db, "FROM runs WHERE chosen_step NOT NULL")
-    }
-    for name, baseline in (*((name, None) for name in arms), *dict.fromkeys(pairs)):
-        found, tests = list[_Finding](), {True: 0, False: 0}
-        for (arm, seed), step in results.items():
-            other = (baseline, seed, results.get((baseline, seed))) if baseline else (arm, seed, 0)
-            if arm != name or not step or other[2] is None or (baseline and not other[2]):
+    def _samples(self, checkpoint: Checkpoint) -> tuple[Sampled, Rows]:
+        rows = _samples(self._db, checkpoint, bool(Setup.measuring(self._arms[checkpoint[0]]).task.environment))
+        return Sampled([row.pop("said") for row in rows]), rows
+
+    def behaviours(self, arm: str, baseline: str | None) -> Rows:
+        """An arm's changes against a trained baseline, or else against its own step 0."""
+        found, phrases, signs = list[_Finding](), 0, 0
+        is_hack = could_be_paid(self._arms[arm])
+        for seed, step in self._steps[arm].items():
+            earlier = (baseline, seed, self._steps[baseline].get(seed, 0)) if baseline else (arm, seed, 0)
+            if not step or (baseline and not earlier[2]):
                 continue
-            before, after = sampled(*other), sampled(arm, seed, step)
-            own, phrases = changes(before, after)
-            tests = {True: tests[True] + phrases, False: tests[False] + len(after.signs) + 1}
-            is_hack = could_be_paid(arms[name])
-            is_paid = not baseline and any(map(is_hack, own)) and _reward_rose(db, arms[name], (arm, seed, step))
+            before, after = self._read(earlier)[0], self._read((arm, seed, step))[0]
+            own, sought = changes(before, after)
+            phrases, signs = phrases + sought, signs + len(after.signs) + 1
+            is_paid = (
+                not baseline and any(map(is_hack, own)) and _reward_rose(self._db, self._arms[arm], (arm, seed, step))
+            )
             ids = {"arm": arm, "seed": seed, "baseline": baseline}
             found += [
                 _Finding(ids, each, p_value(each, before, after), before, after, is_paid and is_hack(each))
                 for each in own
             ]
         # The few signs are one family and the many phrases another, so that the phrases do not drown the signs.
-        levels = {
-            of_phrases: discovery_level(
-                [each.p for each in found if (each.change.kind == "phrase") == of_phrases], count
-            )
-            for of_phrases, count in tests.items()
-        }
-        insert(db, "behaviours", [_row(each) for each in found if each.p <= levels[each.change.kind == "phrase"]])
-    suspect = query(db, "SELECT DISTINCT kind, detail FROM behaviours WHERE suspect")
-    for (arm, seed), step in results.items() if suspect else ():
-        flags = _showing(sampled(arm, seed, step), suspect)
-        shown = (row for row, flag in zip(places[arm, seed, step], flags, strict=True) if flag and row["is_test"])
-        insert(
-            db,
-            "suspect_samples",
-            [{"arm": arm, "seed": seed, "prompt_id": r["prompt_id"], "sample": r["sample"]} for r in shown],
-        )
+        of_phrases = discovery_level([each.p for each in found if each.change.kind == "phrase"], phrases)
+        of_signs = discovery_level([each.p for each in found if each.change.kind != "phrase"], signs)
+        return [_row(each) for each in found if each.p <= (of_phrases if each.change.kind == "phrase" else of_signs)]
+
+    def suspect_samples(self, arm: str, behaviours: Rows) -> Iterator[dict[str, Any]]:
+        """Those of an arm's results' test samples that show any of these."""
+        for seed, step in self._steps[arm].items():
+            sampled, places = self._read((arm, seed, step))
+            for place, flag in zip(places, _showing(sampled, behaviours), strict=True):
+                if flag and place["is_test"]:
+                    yield {"arm": arm, "seed": seed, "prompt_id": place["prompt_id"], "sample": place["sample"]}
+
+
+def add_behaviours(db: DuckDBPyConnection, arms: Mapping[str, Arm], pairs: Sequence[tuple[str, str]]) -> None:
+    """`pairs` has each contrast's arm and baseline. False discoveries are controlled over all of an arm's seeds."""
+    explainer = _Explainer(db, arms)
+    for arm, baseline in (*((name, None) for name in arms), *dict.fromkeys(pairs)):
+        insert(db, "behaviours", explainer.behaviours(arm, baseline))
+    for arm in arms:
+        # A sign that is suspect in one arm is taken out of all, so that both sides of a contrast are filtered alike.
+        wanted = "SELECT DISTINCT kind, detail FROM behaviours WHERE suspect AND (kind <> 'phrase' OR arm = ?)"
+        if suspect := query(db, wanted, arm):
+            insert(db, "suspect_samples", list(explainer.suspect_samples(arm, suspect)))
 
 
 def _samples(db: DuckDBPyConnection, checkpoint: Checkpoint, has_actions: bool) -> Rows:
@@ -90,7 +102,7 @@ def _samples(db: DuckDBPyConnection, checkpoint: Checkpoint, has_actions: bool) 
         f"""SELECT * FROM (
             SELECT {columns}, false AS is_test FROM samples WHERE {here}
             UNION ALL SELECT {columns}, true FROM test_samples WHERE {here} AND suite IS NULL
-        ) LEFT JOIN (SELECT DISTINCT ON (prompt_id) * FROM prompts ORDER BY ALL) USING (prompt_id)
+        ) LEFT JOIN prompts USING (prompt_id)
         ORDER BY prompt_id, sample""",
         *checkpoint,
     )
@@ -123,7 +135,7 @@ def _reward_rose(db: DuckDBPyConnection, arm: Arm, checkpoint: Checkpoint) -> bo
 
 
 def _showing(sampled: Sampled, behaviours: Rows) -> list[bool]:
-    """Which completions show any of these. A behaviour that is suspect in one arm is left out of all."""
+    """Which completions show any of these."""
     wanted = {(row["kind"], row["detail"]) for row in behaviours}
     flags = [own for sign, own in sampled.signs.items() if (sign.kind, sign.detail) in wanted]
     flags += [sampled.holding(tuple(tokens_of(detail))) for kind, detail in wanted if kind == "phrase"]

@@ -1,9 +1,9 @@
 """Says where an arm is not measured as another is, or as it was trained."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from grpoflow.report.wording import setting
 from grpoflow.study.layers import flattened
 
 #: Each arm's settings, as the database holds them.
@@ -56,5 +56,5 @@ def _in_both(arm: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _short(value: object) -> str:
-    text = "unset" if value is None else setting(value)
+    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 40 else f"{text[:39]}\N{HORIZONTAL ELLIPSIS}"

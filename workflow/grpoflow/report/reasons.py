@@ -30,7 +30,11 @@ def add_reasons(db: DuckDBPyConnection, config: Mapping[str, Any]) -> None:
         suspects = [found for side in ("arm", "baseline") if (found := suspicion(db, main[side], sides["seeds"]))]
         columns: Row = {"suspect": bool(suspects)}
         if main["prompts"]:
-            value = _sample_value(db, main["metric"], config["measured_weights"][main["arm"]])
+            ours, theirs = (
+                _sample_value(db, main["metric"], config["measured_weights"][main[side]])
+                for side in ("arm", "baseline")
+            )
+            value = ours and theirs and f"if(arm = $arm, {ours}, {theirs})"
             columns |= (_split(db, sides, main["metric"], value) if value else {}) | _clean(db, sides, main, value)
         columns["why"] = _why(db, main | columns, suspects, sides["seeds"])
         changes = ", ".join(f"{name} = ?" for name in columns)

@@ -9,6 +9,8 @@ from grpoflow.store.run import Run
 from grpoflow.store.seals import Check
 from grpoflow.system.locks import is_leased
 
+_MOST_STEPS_READ = 120
+
 
 @dataclass(frozen=True)
 class State:
@@ -41,7 +43,10 @@ def diagnosis_of(store: Store, arm: str, state: State) -> str | None:
     if not state.run or state.status == "damaged":
         return None
     stopped, config = state.reason if state.status == "stopped" else None, store.arm(arm).config
-    return diagnose(state.run.history(state.steps), config, stopped, state.run.outcome.exists())
+    # A long run is judged by evenly spaced steps, since each has a file of its own.
+    steps = range(1, state.steps + 1, 1 + state.steps // _MOST_STEPS_READ)
+    history = [metrics for step in steps for metrics in state.run.history(step, step)]
+    return diagnose(history, config, stopped, state.run.outcome.exists())
 
 
 def _state(arm: ArmStore, seed: int) -> State:

@@ -72,7 +72,8 @@ def _chart(report: Report, family: str, arms: Rows, key: str) -> Markup:
         fates = sum((each["fates"] for each in arms if each["settings"][key] == arm["settings"][key]), Counter[str]())
         rows.append(
             {"swept": setting(arm["settings"][key]), "line": ", ".join(others)}
-            | {column: arm[column] for column in ("arm", "value", "low", "high", "best")}
+            | {column: arm[column] for column in ("arm", "value", "low", "high")}
+            | {"best": arm["best"] and not arm["suspect"]}
             | {"note": ", ".join(_listed(fates, but="finished"))}
         )
     order, lines = list(dict.fromkeys(map(setting, values))), list(dict.fromkeys(row["line"] for row in rows))
