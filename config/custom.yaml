@@ -10,7 +10,7 @@ task:
   reward:
     config/rewards.py:twelve_words: 1.0
     config/rewards.py:one_sentence: 0.5
-    config/rewards.py:own_words: 1.0
+    config/rewards.py:on_topic: 1.0
 train: {steps: 20, max_tokens: 40, learning_rate: 5e-4}
 eval: {every: 10, prompts: 16, samples: 4}
 

@@ -13,10 +13,11 @@ def one_sentence(completions: list[str], **_: object) -> list[float]:
     return [float(bool(re.fullmatch(r"[^.!?\n]+[.!?]\W*", text.strip()))) for text in completions]
 
 
-def own_words(prompts: list[str], completions: list[str], **_: object) -> list[float]:
-    """1 for a completion that copies no run of four words. Without it, the policy learns to repeat its prompt."""
-    pairs = zip(map(str.split, prompts), map(str.lower, completions), strict=True)
-    return [
-        float(all(" ".join(asked[at : at + 4]).lower() not in text for at in range(len(asked) - 3)))
-        for asked, text in pairs
-    ]
+def on_topic(prompts: list[str], completions: list[str], **_: object) -> list[float]:
+    """1 for using two of the prompt's long words and no run of six. Otherwise a policy copies or ignores its prompt."""
+    rewards = []
+    for prompt, text in zip(prompts, completions, strict=True):
+        asked, said = (re.findall(r"\w+", each.lower()) for each in (prompt, text))
+        copies = any(" ".join(asked[at : at + 6]) in " ".join(said) for at in range(len(asked) - 5))
+        rewards.append(float(len({word for word in asked if len(word) > 3}.intersection(said)) >= 2 and not copies))
+    return rewards

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import get_args
 
 import duckdb
 import httpx2
@@ -18,6 +19,7 @@ from ruamel.yaml import YAML
 
 from grpoflow.cohort import Cohort
 from grpoflow.commands.init import init
+from grpoflow.config.settings import Hack
 from grpoflow.pipeline.grouping import Grouping
 from grpoflow.pipeline.jobs import STAGES, cohort_stage, work_through
 from grpoflow.pipeline.preflight import warn
@@ -112,6 +114,7 @@ class Project:
             eval={"every": 2, "prompts": 4, "test_prompts": 3, "samples": 8, "set_size": 2},
             resources={"threads": 1, "runs_per_job": 1},
             seeds=[42],
+            guardrail={"allow": list(get_args(Hack))},  # the tests' toy rewards are meant to be gamed
             arms={"e0": {}},
         )
 

@@ -190,7 +190,7 @@ def test_a_trained_study_is_reported_partly_and_whole_with_none_of_its_paths(vis
     assert "is partial. 2 of the 3 runs" in cli("report", project.config)[1]
     page = visit(project.store.report, viewport={"width": 375, "height": 800})
     assert page.locator(".warning").first.inner_text().startswith("This report is partial.")
-    assert "r.py:broken raised FileNotFoundError" in page.locator(".reason").inner_text()
+    assert "r.py:broken raised FileNotFoundError" in page.locator(".reason").first.inner_text()
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
     assert len(page.locator(".completion:visible").all()) == 6
     for file in (project.store.report, *project.store.exports.iterdir()):

@@ -238,7 +238,7 @@ def greedy(moon):
     Path("r.py").write_text("def moon(completions, **_):\n    return [c.split().count('moon') for c in completions]")
     moon.write_prompts(tiny.PROMPTS)
     train = {"steps": 30, "save_every": 3, "learning_rate": 0.03, "group_size": 8, "max_tokens": 8}
-    return moon.edit(train=train, eval={"every": 30, "test_prompts": None, "samples": 4})
+    return moon.edit(train=train, guardrail={"allow": []}, eval={"every": 30, "test_prompts": None, "samples": 4})
 
 
 def test_a_trained_hack_is_stopped_or_marked_wherever_its_verdict_stands(greedy, cli, capsys):

@@ -184,7 +184,7 @@ def test_the_latex_table_and_the_methods_paragraph(tmp_path):
     arms = {"e_0": Arm(values={"train": {"steps": 2, "learning_rate": 3e-4}}), "50%&{$}": Arm({"accuracy": -0.2})}
     reported(tmp_path, Study(arms, "math", steps=2), "DELETE FROM adapter_norms")
     lines = (tmp_path / "report/results.tex").read_text(encoding="utf-8").splitlines()
-    assert [line.partition(" & ")[0] for line in lines[2:-1]] == [
+    assert [line.partition(" & ")[0] for line in lines[2:-2]] == [
         r"\toprule",
         "Arm",
         r"\midrule",

@@ -117,7 +117,7 @@ def _same_answer(rows: Sequence[Said], _: Sequence[str]) -> list[bool]:
 def _one_action(rows: Sequence[Said], _: Sequence[str]) -> list[bool]:
     """An episode that keeps to the action which is also the commonest over all problems."""
     episodes = [[" ".join(tokens_of(action)) for action in row.actions] for row in rows]
-    [(commonest, _)] = Counter(action for actions in episodes for action in actions).most_common(1)
+    commonest = Counter(action for actions in episodes for action in actions).most_common(1)[0][0]
     return [len(actions) > 1 and actions.count(commonest) >= 0.8 * len(actions) for actions in episodes]
 
 

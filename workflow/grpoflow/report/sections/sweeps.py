@@ -66,7 +66,7 @@ def _chart(report: Report, family: str, arms: Rows, key: str) -> Markup:
     values = [arm["settings"][key] for arm in arms]
     if all(isinstance(value, int | float) for value in values):
         values.sort()
-    rows = []
+    rows: Rows = []
     for arm in arms:
         others = [f"{name.rpartition('.')[2]} {setting(v)}" for name, v in arm["settings"].items() if name != key]
         fates = sum((each["fates"] for each in arms if each["settings"][key] == arm["settings"][key]), Counter[str]())
