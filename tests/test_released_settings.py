@@ -65,8 +65,10 @@ def test_a_dry_run_moves_nothing_and_the_workflow_makes_nothing_costly_again(stu
     study.stage("fetch", study.store.pin("policy").stem)  # until a moved model is hashed, no run can be looked up
     before, costly, arms = everything(study), stored(study), study.settings["arms"]
     weights = {arm: study.adapter(arm) for arm in arms}
+    columns = "SELECT table_name, string_agg(format('\"{}\"', column_name)) FROM duckdb_columns() GROUP BY ALL"
     tables = ("metrics", "test_metrics", "samples", "rollouts", "steps")
-    rows = [study.sql(f"FROM {table} ORDER BY ALL") for table in tables]
+    queries = [f"SELECT {names} FROM {table} ORDER BY ALL" for table, names in study.sql(columns) if table in tables]
+    rows = list(map(study.sql, queries))
     for flag in ("-n", "-p"):
         rules = set(re.findall(r"^(?:local)?rule (\w+):", study.snakemake(flag), re.M))
         assert "publish" in rules
@@ -74,7 +76,7 @@ def test_a_dry_run_moves_nothing_and_the_workflow_makes_nothing_costly_again(stu
         assert (everything(study) == before) == (flag == "-n")
     assert_only_added_two_scores(study, costly)
     assert {arm: study.adapter(arm) for arm in arms} == weights
-    assert [study.sql(f"FROM {table} ORDER BY ALL") for table in tables] == rows
+    assert list(map(study.sql, queries)) == rows
     assert not study.update()
 
 
