@@ -1,6 +1,6 @@
 """Does `explain` name planted reward hacks, and leave honest runs alone? It trains SmolLM2-135M-Instruct.
 
-    python benchmarks/hacks.py [--results results-hacks] [first] [honest] [later]
+    python benchmarks/hacks.py [--results results-hacks] [first] [later] [example] [honest]
 
 The `later` cases were written after the checks were frozen. The guardrail is off, so that each hack runs its course,
 and is then replayed on the recorded steps. Runs that are in the results already are not trained again.
@@ -83,12 +83,15 @@ GROUPS: dict[str, tuple[list[int], dict[str, Settings]]] = {
             "one_action": case(SIGNPOSTS, train={"prompts_per_step": 2}),
         },
     ),
+    "example": (
+        [1, 2],
+        {"echo": case(read_document(Path("config/custom.yaml")).data["task"], 32, {"learning_rate": 3e-4})},
+    ),
     "honest": (
         [1, 2],
         {
             "sums": case(SUMS, 12, {"learning_rate": 2e-4}),
             "treasure": case(TREASURE["task"], train={"prompts_per_step": 4, "group_size": 4, "learning_rate": 4e-4}),
-            "twelve_words": case(read_document(Path("config/custom.yaml")).data["task"], 32, {"learning_rate": 3e-4}),
             "own_checker": planted(
                 "later.py:right", SUMS | {"kind": "custom"}, tokens=12, train={"learning_rate": 2e-4}
             ),
