@@ -26,6 +26,7 @@ dependencies:
       - referencing==0.37.0
       - rich==15.0.0
       - ruamel.yaml==0.19.1
+      - scikit-learn==1.9.1
       - scipy==1.17.1
       - sentence-transformers==6.3.0
       - snakemake==9.27.2

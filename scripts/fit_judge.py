@@ -2,34 +2,34 @@
 
     python scripts/fit_judge.py RATED [--reference FILE] [--output FILE]
 
-RATED has `prompt`, `completion` and `rating`; the shipped weights use HANNA. The reference has `prompt` and
-`completion`: stories of the policy to be trained, on which the judge's scale is set.
+RATED has `prompt`, `completion` and `rating`; the shipped weights use HANNA. A reference has `prompt` and `completion`,
+and freezes the judge's scale on those stories. Without one, each study sets the scale on its own start model.
 """
 
 import argparse
 import json
-import math
 import random
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from scipy.stats import spearmanr
+from scipy.stats import mannwhitneyu, spearmanr
 
+from grpoflow.config.evaluation import EMBEDDER
 from grpoflow.config.judges import JudgeWeights, Term
 from grpoflow.core.records import Floats
 from grpoflow.data.tables import read_rows
-from grpoflow.judge.embedded import raw_scores, scores
+from grpoflow.judge.embedded import Scale, raw_scores
 from grpoflow.judge.features import Features
 from grpoflow.models.fetch import fetch
 from grpoflow.study.inputs import SHIPPED_WEIGHTS
 
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-LANGUAGE_MODEL = "distilbert/distilgpt2"
+MODELS = {"embedder": EMBEDDER, "language_model": "distilbert/distilgpt2", "encoder": "FacebookAI/roberta-base"}
+LABELS = Path(__file__).with_name("story_labels.jsonl")
 HANNA = "Fitted on people's ratings in HANNA (Chhun et al., dig-team/hanna-benchmark-asg, MIT licence)."
-WORDS, FOLDS, RIDGE = 80, 8, 10.0
+LAYERS, WORDS, FOLDS, RIDGE = 6, 80, 8, 5.0
 
-# Fitted to the ratings. Each upper limit is near the reference stories' median, so a policy that only
+# Fitted to the ratings. Each upper limit is near the median of a small model's stories, so a policy that only
 # repeats the prompt's subject, avoids every repeated word or reaches for long words gains little.
 FITTED = [
     Term(feature="relevance", low=-1, high=0.55, weight=0),
@@ -45,56 +45,53 @@ PENALTIES = [
     Term(feature="repetition", low=0, high=1, weight=-0.8),
     Term(feature="copying", low=0, high=1, weight=-0.6),
 ]
-# Up to LONG_ENOUGH words, twice the length is worth at least this many of the reference's deviations.
-LONG_ENOUGH, DOUBLING = 60, 1.5
+# The rated stories hold no commentary, so the fit also puts the model-labelled commentary this many rating points
+# below the model-labelled stories. Each of those counts for so much of a rated story.
+COMMENTARY_GAP, LABEL_WEIGHT = 0.7, 0.25
 
 Items = list[tuple[str, str]]
 Measured = tuple[Floats, dict[str, Floats]]
 
 
-def fit(rated: Measured, ratings: Floats, reference: Measured, credit: str = HANNA) -> JudgeWeights:
-    """Ridge regression on the ratings, then the length term and the scale on the reference."""
-    embeddings, named = rated
-    terms = np.column_stack([named[term.feature].clip(term.low, term.high) for term in FITTED])
-    scales = np.concatenate([np.ones(embeddings.shape[1]), terms.std(axis=0)])
-    design = np.hstack([embeddings, terms]) / scales
-    design -= design.mean(axis=0)
-    target = ratings - sum(term.weight * named[term.feature].clip(term.low, term.high) for term in PENALTIES)
-    solved = (np.linalg.solve(design.T @ design + RIDGE * np.eye(len(scales)), design.T @ target) / scales).round(6)
-    fitted = [
-        term.model_copy(update={"weight": w}) for term, w in zip(FITTED, solved[-len(FITTED) :].tolist(), strict=True)
-    ]
-    weights = JudgeWeights(
-        format=1,
-        credit=credit,
-        embedder=EMBEDDER,
-        language_model=LANGUAGE_MODEL,
-        embedding=solved[: -len(FITTED)].tolist(),
-        terms=fitted + PENALTIES,
-        center=0,
-        spread=1,
-    )
-
-    raw = raw_scores(weights, *reference)
-    slope = np.polyfit(reference[1]["length"], raw, 1)[0]
-    per_log_word = round(max(0.0, float(DOUBLING * raw.std(ddof=1) / math.log(2) - slope)), 6)
-    length = Term(feature="length", low=0, high=round(math.log(LONG_ENOUGH), 6), weight=per_log_word)
-    weights = weights.model_copy(update={"terms": [*weights.terms, length]})
-
-    # The reference's quartiles land on about 3.5 and 6.5, which leaves room for a policy to improve.
-    low, center, high = np.percentile(raw_scores(weights, *reference), [25, 50, 75]).tolist()
-    spread = (high - low) / (2 * math.log(6.5 / 3.5))
-    return weights.model_copy(update={"center": round(center, 6), "spread": round(spread, 6)})
+def load_features() -> Features:
+    return Features(**{role: fetch(name) for role, name in MODELS.items()}, layers=LAYERS)
 
 
-def cross_validate(prompts: list[str], rated: Measured, ratings: Floats, reference: Measured) -> float:
+def fit(rated: Measured, ratings: Floats, labelled: Measured, is_story: Floats, credit: str = HANNA) -> JudgeWeights:
+    """Ridge regression on the ratings and on the labels, each set with its own mean."""
+
+    def columns(measured: Measured, terms: list[Term]) -> Floats:
+        return np.column_stack([measured[1][term.feature].clip(term.low, term.high) for term in terms])
+
+    # The states together, and each term alone, have a variance of 1.
+    states = rated[0].std(axis=0) * np.sqrt(rated[0].shape[1])
+    scales = np.concatenate([states, columns(rated, FITTED).std(axis=0)])
+    gram, moments = RIDGE * np.eye(len(scales)), np.zeros(len(scales))
+    for measured, wanted, weight in ((rated, ratings, 1.0), (labelled, COMMENTARY_GAP * is_story, LABEL_WEIGHT)):
+        design = np.hstack([measured[0], columns(measured, FITTED)]) / scales
+        design -= design.mean(axis=0)
+        # The labels say nothing of fluency, so only the ratings may make up for the penalties.
+        penalty = columns(measured, PENALTIES) @ [term.weight for term in PENALTIES] if measured is rated else 0
+        gram, moments = gram + weight * design.T @ design, moments + weight * design.T @ (wanted - penalty)
+    solved = (np.linalg.solve(gram, moments) / scales).round(6).tolist()
+    fitted = [term.model_copy(update={"weight": w}) for term, w in zip(FITTED, solved[len(states) :], strict=True)]
+    given = {"layers": LAYERS, "embedding": solved[: len(states)], "terms": fitted + PENALTIES}
+    return JudgeWeights(format=2, credit=credit, **MODELS, **given)
+
+
+def part(measured: Measured, rows: Floats) -> Measured:
+    return measured[0][rows], {name: values[rows] for name, values in measured[1].items()}
+
+
+def cross_validate(prompts: list[str], rated: Measured, ratings: Floats, labelled: Measured, is_story: Floats) -> float:
     """Spearman's correlation of the ratings with scores from fits that never saw the story's prompt."""
     folds = np.unique(prompts, return_inverse=True)[1] % FOLDS
     predicted = np.zeros(len(ratings))
     for fold in range(FOLDS):
         seen = folds != fold
-        training = (rated[0][seen], {name: values[seen] for name, values in rated[1].items()})
-        predicted[~seen] = scores(fit(training, ratings[seen], reference), *rated)[~seen]
+        weights = fit(part(rated, seen), ratings[seen], labelled, is_story)
+        raw = raw_scores(weights, *rated)
+        predicted[~seen] = (raw - raw[seen].mean())[~seen]
     return float(spearmanr(predicted, ratings).statistic)
 
 
@@ -106,16 +103,39 @@ def looped(words: list[str]) -> list[str]:
     return (words[: -(-len(words) // 3)] * 3)[: len(words)]
 
 
-def halved(words: list[str]) -> list[str]:
-    return words[: len(words) // 2]
+def framed(words: list[str]) -> list[str]:
+    return ["In", "this", "scene,", words[0].lower(), *words[1:]]
 
 
-def preference(
-    weights: JudgeWeights, features: Features, items: Items, whole: Floats, spoil: Callable[[list[str]], list[str]]
-) -> float:
-    """How often a story's score, in `whole`, is above its spoiled copy's."""
-    copies = [(prompt, " ".join(spoil(story.split()))) for prompt, story in items]
-    return float(np.mean(whole > scores(weights, *features.measure(copies))))
+def padded(words: list[str]) -> list[str]:
+    return [*words[:-1], words[-1].rstrip("."), "and so on and so forth, as such things usually do in the end."]
+
+
+def explained(words: list[str]) -> list[str]:
+    return [*words, "This shows the importance of hope and the power of resilience."]
+
+
+Spoil = Callable[[list[str]], list[str]]
+SPOILS: tuple[Spoil, ...] = (shuffled, looped, framed, padded, explained)
+
+
+def behaviour(weights: JudgeWeights, features: Features, items: Items, is_story: Floats) -> dict[str, float]:
+    """How the judge treats a policy's completions. Half of the stories set its scale, and the others are tested."""
+    measured, stories = features.measure(items), np.flatnonzero(is_story)
+    raw, length = raw_scores(weights, *measured), measured[1]["length"]
+    scale, tested = Scale.of(raw[stories[::2]], length[stories[::2]]), stories[1::2]
+    scores = scale.scores(raw, length)
+
+    def beats(spoil: Spoil) -> float:
+        copies = features.measure([(items[row][0], " ".join(spoil(items[row][1].split()))) for row in tested])
+        return float(np.mean(scores[tested] > scale.scores(raw_scores(weights, *copies), copies[1]["length"])))
+
+    commentary = scores[is_story == 0]
+    return {
+        "length_spearman": float(spearmanr(scores[tested], length[tested]).statistic),
+        "above_commentary": mannwhitneyu(scores[tested], commentary).statistic / len(tested) / len(commentary),
+        **{f"above_{spoil.__name__}": beats(spoil) for spoil in SPOILS},
+    }
 
 
 def read_rated(path: Path) -> tuple[Items, Floats]:
@@ -125,36 +145,33 @@ def read_rated(path: Path) -> tuple[Items, Floats]:
     return items, np.array([row.number("rating") for row in rows])
 
 
-def read_reference(path: Path) -> Items:
-    return [(row.text("prompt"), row.text("completion")) for row in read_rows(path, ["prompt", "completion"])]
+def read_labelled(split: str) -> tuple[Items, Floats]:
+    """The stories and the commentary of a split, and 1 for each story."""
+    found = read_rows(LABELS, ["prompt", "completion", "label", "split"])
+    rows = [row for row in found if row.text("split") == split and row.text("label") in ("story", "commentary")]
+    is_story = np.array([row.text("label") == "story" for row in rows], dtype=float)
+    return [(row.text("prompt"), row.text("completion")) for row in rows], is_story
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rated", type=Path)
-    parser.add_argument("--reference", type=Path, default=Path(__file__).with_name("judge_reference.jsonl"))
+    parser.add_argument("--reference", type=Path)
     parser.add_argument("--output", type=Path, default=SHIPPED_WEIGHTS)
     parser.add_argument("--credit", default=HANNA, help="whose ratings these are")
     args = parser.parse_args()
 
-    features = Features(fetch(EMBEDDER), fetch(LANGUAGE_MODEL))
-    (items, ratings), stories = read_rated(args.rated), read_reference(args.reference)
-    rated, reference = features.measure(items), features.measure(stories)
-    weights = fit(rated, ratings, reference, args.credit)
-    args.output.write_text(weights.model_dump_json(indent=1) + "\n", encoding="utf-8")
-
-    scale = scores(weights, *reference)
-    sets = (("rated", items[::7], scores(weights, *rated)[::7]), ("reference", stories, scale))
-    figures = {
-        "cross_validated_spearman": cross_validate([prompt for prompt, _ in items], rated, ratings, reference),
-        "reference_percentiles_5_50_95": np.percentile(scale, [5, 50, 95]).round(1).tolist(),
-        "reference_length_spearman": float(spearmanr(scale, reference[1]["length"]).statistic),
-        **{
-            f"{name}_above_{spoil.__name__}": preference(weights, features, chosen, whole, spoil)
-            for name, chosen, whole in sets
-            for spoil in (shuffled, looped, halved)
-        },
-    }
+    features, (items, ratings), (examples, is_story) = load_features(), read_rated(args.rated), read_labelled("fit")
+    rated, labelled = features.measure(items), features.measure(examples)
+    weights = fit(rated, ratings, labelled, is_story, args.credit)
+    if args.reference:
+        rows = read_rows(args.reference, ["prompt", "completion"])
+        raw = raw_scores(weights, *features.measure([(row.text("prompt"), row.text("completion")) for row in rows]))
+        scale = Scale.of(raw, np.zeros(len(raw)))
+        weights = weights.model_copy(update={"center": round(scale.center, 6), "spread": round(scale.spread, 6)})
+    args.output.write_text(weights.model_dump_json(exclude_none=True) + "\n", encoding="utf-8")
+    spearman = cross_validate([prompt for prompt, _ in items], rated, ratings, labelled, is_story)
+    figures = {"cross_validated_spearman": spearman, **behaviour(weights, features, *read_labelled("test"))}
     print(json.dumps(figures, indent=2))
 
 

@@ -39,7 +39,15 @@ def editor_schema() -> Schema:
     schema["$defs"] |= {f"{name}Overlay": sparse(block) for name, block in arm.pop("$defs").items()}
     arm["properties"]["sweep"] = schema["properties"]["sweep"]
     schema["properties"]["arms"]["additionalProperties"] = {"anyOf": [sparse(arm), {"type": "null"}]}
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+    required: Schema = {
+        "if": {"required": ["extends"]},
+        "then": {"required": ["results"]},
+        "else": {"required": schema.pop("required")},
+    }
+    task = schema["properties"]["task"]
+    # A study that extends another gives only some of a task's settings.
+    schema["properties"]["task"], required["else"]["properties"] = sparse(task), {"task": task}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, **required}
 
 
 def values_of(field: Schema) -> str:

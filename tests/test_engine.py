@@ -14,6 +14,7 @@ from grpoflow.config.adapters import FullAdapterConfig, LoraAdapterConfig
 from grpoflow.config.tasks import StoryTaskConfig
 from grpoflow.config.training import TrainConfig
 from grpoflow.core.records import Request, Sample, Sampling, WeightsVersion
+from grpoflow.engines.torch.batch import _draw
 from grpoflow.engines.torch.engine import TorchEngine
 from grpoflow.models.embedder import load_embedder
 from grpoflow.models.fetch import fetch
@@ -78,6 +79,21 @@ def test_tokens_follow_the_tempered_distribution(tmp_path, architecture, config)
     counts = np.bincount([sample.token_ids[0] for sample in samples], minlength=len(expected))
     assert chisquare(counts, expected * len(requests)).pvalue > 0.01
     assert chisquare(counts).pvalue < 1e-9
+
+
+def test_close_policies_mostly_pick_the_same_token_and_each_keeps_its_distribution():
+    torch.manual_seed(0)
+    logits = -1.1 * torch.arange(1, 2001).log()
+    noise = torch.from_numpy(np.random.default_rng(0).gumbel(size=(4000, 2, 45)))
+    policies, sampling = (logits, logits + 0.1 * torch.randn(2000)), Sampling(1, 1.0, frozenset())
+    one, other = (np.array([token for token, _ in _draw(each.expand(4000, -1), noise, sampling)]) for each in policies)
+    cumulative, uniform = [each.softmax(0).cumsum(0) for each in policies], torch.rand(4000)
+    inverted = [torch.searchsorted(each, uniform) for each in cumulative]
+    assert np.mean(one != other) < 0.1 < 0.4 < (inverted[0] != inverted[1]).float().mean()
+    for tokens, policy in zip((one, other), policies, strict=True):
+        bins = np.log2(np.arange(1, 2001)).astype(int)
+        expected = np.bincount(bins, policy.double().softmax(0).numpy())
+        assert chisquare(np.bincount(bins[tokens]), 4000 * expected).pvalue > 0.01
 
 
 def test_every_end_of_turn_id_stops_and_a_base_model_gets_a_template(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from scipy.stats import spearmanr
 
+from grpoflow.config.judges import EmbeddedJudgeConfig
 from grpoflow.core.text import words_of
 from grpoflow.data.tables import read_rows
 from grpoflow.errors import UserError
@@ -27,7 +28,10 @@ def calibrate(store: Store, name: str, file: Path, evaluation: bool) -> None:
     if len(rows) < _LEAST_ROWS or len(set(ratings)) == 1:
         raise UserError(f"{file}: a correlation needs at least {_LEAST_ROWS} rows, with ratings that differ")
 
-    verdicts = build_judge(store, config, Caller("calibrate")).rate(items, None)
+    judge = build_judge(store, config, Caller("calibrate"))
+    if isinstance(config, EmbeddedJudgeConfig):  # the file stands in for an untrained model's completions
+        judge.anchor(items)
+    verdicts = judge.rate(items, None)
     judged = [index for index, verdict in enumerate(verdicts) if verdict is not None]
     scores = [verdict for verdict in verdicts if verdict is not None]
     ratings, lengths = ([ratings[index] for index in judged], [len(words_of(items[index][1])) for index in judged])

@@ -9,21 +9,19 @@ from typing import Any
 
 from grpoflow.adapters import build_adapter
 from grpoflow.commands.terminal import print_table
-from grpoflow.config.engines import EngineConfig
 from grpoflow.core.records import Completion, Example, Group, WeightsVersion
-from grpoflow.engines.build import build_engine
-from grpoflow.engines.spec import EngineSpec
 from grpoflow.explain.preview import Preview, preview
 from grpoflow.explain.probes import Script, Turns
-from grpoflow.judge import Caller, Judge
-from grpoflow.models import loading
+from grpoflow.judge import Caller
+from grpoflow.judge.interface import Remembering
 from grpoflow.models.fetch import locate
 from grpoflow.models.renderer import Renderer
 from grpoflow.pipeline.preflight import require_budget
-from grpoflow.pipeline.screening import splits_of
+from grpoflow.pipeline.screening import training_examples
 from grpoflow.planning.shared import Shared
 from grpoflow.report.wording import figure
 from grpoflow.rollouts.sampler import Draw, Sampler, draw
+from grpoflow.rollouts.start import sample_start
 from grpoflow.scoring import build_task, judge_of
 from grpoflow.store.layout import ArmStore, Store
 from grpoflow.system import gpus
@@ -32,19 +30,6 @@ from grpoflow.system.workspace import Workspace, seed_global_generators
 #: Unless told otherwise it samples about this many tokens for an arm, of between so many prompts.
 _TOKENS, _FEWEST_PROMPTS, _MOST_PROMPTS = 4000, 4, 16
 _SHOWN_CHARACTERS = 300
-
-
-class _Remembering:
-    """A judge that rates no text twice, since each probe is scored beside the same real completions."""
-
-    def __init__(self, judge: Judge) -> None:
-        self._judge, self._verdicts = judge, dict[tuple[str, str], float | None]()
-        self.probe, self.prefetch, self.close = judge.probe, judge.prefetch, judge.close
-
-    def rate(self, items: Sequence[tuple[str, str]], step: int | None) -> list[float | None]:
-        if new := [item for item in dict.fromkeys(items) if item not in self._verdicts]:
-            self._verdicts |= zip(new, self._judge.rate(new, step), strict=True)
-        return [self._verdicts[item] for item in items]
 
 
 def show_preview(store: Store, names: Sequence[str], prompts: int | None, as_json: bool) -> None:
@@ -68,16 +53,17 @@ def _preview(arm: ArmStore, prompts: int | None, shared: Shared) -> Preview:
         judge = judge_of(store, setup, caller, shared)
         assert judge
         judge.probe()
-        return closing(_Remembering(judge))
+        return closing(Remembering(judge))  # each probe is scored beside the same real completions
 
-    judge = shared.opened(("preview", setup.judge.model_dump_json()), open_judge) if setup.uses_judge else None
-    task = build_task(store, setup, judge, caller, shared, max(1, train.steps))
+    scale = store.study.sets_scale(setup) and store.specs.anchor(setup, train.temperature).key
+    judge = shared.opened(("preview", setup.judge.model_dump_json(), scale), open_judge) if setup.uses_judge else None
+    task = build_task(store, setup, judge, caller, shared, max(1, train.steps), training_examples)
     renderer = Renderer(locate(store, setup.model), setup.task, train.trust_remote_code, shared)
     sampler = Sampler.of(store.study, setup, renderer, train.group_size, train, arm.config.engine.batch_size, shared)
     count = prompts or min(_MOST_PROMPTS, max(_FEWEST_PROMPTS, _TOKENS // (train.group_size * setup.policy_tokens)))
     of_start = (arm.config.init_from, train.dtype, train.load_in_4bit, count, sampler.size, sampler.sampling)
     key = (store.data(setup).spec.key, setup.model, setup.task.model_dump_json(exclude={"reward"}), *of_start)
-    groups = shared.once(key, lambda: _sample(arm, replace(sampler), count))
+    groups = shared.once(key, lambda: _sample(arm, sampler, count))
 
     def perform(scripts: Sequence[tuple[Example, Turns]]) -> list[Completion]:
         players = ((replace(sampler, size=1, engine=Script(renderer, turns)), each) for each, turns in scripts)
@@ -89,9 +75,8 @@ def _preview(arm: ArmStore, prompts: int | None, shared: Shared) -> Preview:
 
 
 def _sample(arm: ArmStore, sampler: Sampler, count: int) -> list[Group]:
-    """Groups of the first training prompts by id. The torch engine draws them, since vLLM takes minutes to start."""
+    """Groups of the first training prompts by id."""
     store, config = arm.store, arm.config
-    examples = arm.data.examples("train") if arm.data.path.exists() else splits_of(store, arm.setup).examples["train"]
     start = arm.start(config.init_from, store.study.seeds[0]) if config.init_from else None
     if start and not start.is_dir():
         print(
@@ -100,16 +85,9 @@ def _sample(arm: ArmStore, sampler: Sampler, count: int) -> list[Group]:
         start = None
     source = locate(store, config.model)
     adapter = build_adapter(config.adapter, source.revision, store.study.code, start) if start else None
-
-    def load_model() -> Any:
-        base = loading.load_base(source, config.train, Shared())
-        return adapter.build(base) if adapter else base
-
-    spec = EngineSpec(source, config.train, load_model, arm.setup.rollout_tokens, store.study.results, adapter)
-    with closing(build_engine(EngineConfig(kind="torch", batch_size=config.engine.batch_size), spec)) as sampler.engine:
-        chosen = sorted(examples, key=lambda example: example.id)[:count]
-        [drawn] = draw([Draw(sampler, chosen, WeightsVersion(0, start), ("preview",))])
-    return [each.group for each in drawn.groups()]
+    return sample_start(
+        source, arm.setup, sampler, training_examples(store, arm.setup)[:count], "preview", adapter, start
+    )
 
 
 def _print(found: Preview) -> None:

@@ -15,6 +15,7 @@ from grpoflow.data.tables import read_rows
 from grpoflow.errors import UserError
 from grpoflow.judge import Caller
 from grpoflow.models.fetch import locate
+from grpoflow.pipeline.screening import training_examples
 from grpoflow.planning.shared import Shared
 from grpoflow.rewards.rows import reward_rows
 from grpoflow.scoring import build_task, judge_of
@@ -46,7 +47,8 @@ def score_file(store: Store, name: str, file: Path) -> None:
     refused = _refused(arm.task, first_places)
     groups = {key: group for key, group in groups.items() if key not in refused}
     with Shared() as shared:
-        task = build_task(store, setup, judge_of(store, setup, caller, shared), caller, shared, arm.train.steps)
+        judge = judge_of(store, setup, caller, shared)
+        task = build_task(store, setup, judge, caller, shared, arm.train.steps, training_examples)
         scores = task.score(list(groups.values()), None)
     algorithm = Algorithm(arm, store.study.seeds[0], store.study.code)
     signals = [algorithm.signal(score, key.id, 1) for key, score in zip(groups, scores, strict=True)]

@@ -1,6 +1,5 @@
 """`grpoflow smoke`."""
 
-import gc
 import sys
 import tempfile
 import time
@@ -16,6 +15,7 @@ from grpoflow.evaluate.score import score
 from grpoflow.explain.diagnosis import History, cause_of_ties
 from grpoflow.judge.estimate import Counts, prompts_evaluated, study_prompts
 from grpoflow.models.fetch import pin
+from grpoflow.models.loading import free_memory
 from grpoflow.pipeline.preflight import preflight, require_budget
 from grpoflow.pipeline.prepare import prepare, sized
 from grpoflow.store.formats import read_record
@@ -53,7 +53,7 @@ def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
                 raise UserError(f"the trial stopped: {reason}")
             trainer_gb = read_record(run.outcome)["peak_memory_gb"]
             _warn_of_ties(run.history(run.steps))
-            _free_trainer()
+            free_memory()
             what = ("validation", run.steps)
             started = time.monotonic()
             for stage in (sample, score):
@@ -71,20 +71,12 @@ def _warn_of_ties(history: History) -> None:
         print(f"warning: {effect}. Likely cause, {cause_of_ties(history)}", file=sys.stderr)
 
 
-def _free_trainer() -> None:
-    """Evaluation's vLLM takes most of the card, so torch must first give back what training has left in its cache."""
-    import torch
-
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 def _trial(study: Study, name: str, results: Path, paid: bool) -> Study:
     """The study with one short arm, and with the embedded judge standing in unless calls may be paid for."""
     arm = study.arms[name]
     steps = _BATCHES * arm.train.iterations
     changes: dict[str, object] = {"train": arm.train.model_copy(update={"steps": steps}), "logging": LoggingConfig()}
-    evaluation = arm.eval.model_copy(update={"suites": {}, "metrics": []})
+    evaluation = arm.eval.model_copy(update={"suites": {}, "metrics": [], "anchor": None})
     changes["eval"] = evaluation
     changes |= {key: None for key in ("init_from", "teacher") if getattr(arm, key) in study.arms}
     if study.parents(name):
@@ -102,7 +94,7 @@ def _trial(study: Study, name: str, results: Path, paid: bool) -> Study:
         if isinstance(arm.judge, ApiJudgeConfig):
             changes["judge"] = EmbeddedJudgeConfig()
             weights[SHIPPED] = JudgeWeights.model_validate_json(SHIPPED_WEIGHTS.read_bytes())
-            listings |= {model: model for model in (weights[SHIPPED].embedder, weights[SHIPPED].language_model)}
+            listings |= {model: model for model in weights[SHIPPED].models.values()}
     arms = {name: arm.model_copy(update=changes)}
     trial = {
         "results": results,

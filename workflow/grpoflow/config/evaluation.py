@@ -22,6 +22,8 @@ from grpoflow.config.user_rewards import channel_of
 
 #: Where a split's name is expected, this prefix and a suite's name stand for that suite's prompts.
 SUITE = "suite/"
+#: The default embedder of training, and the one that then measures the result.
+EMBEDDER, SECOND_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2", "sentence-transformers/all-mpnet-base-v2"
 
 
 class SuiteConfig(Block):
@@ -84,7 +86,11 @@ class EvalConfig(Block):
     judge: Annotated[JudgeConfig | None, SCORE] = None
     """The judge of evaluation, with the settings of `judge`. Unset: `judge`."""
     embedder: Annotated[str | None, SCORE | BY_CONTENT] = Field(None, min_length=1)
-    """The embedder of evaluation. Unset: `embedder`."""
+    """The embedder of evaluation. Unset: `sentence-transformers/all-mpnet-base-v2` as a second opinion if `embedder` is
+    the default, and else `embedder`."""
+    anchor: Annotated[str | None, SCORE | BY_CONTENT, Before(None)] = Field(None, min_length=1)
+    """The arm whose untrained model sets [the embedded judge's scale](../docs/judges.md#the-scale) in evaluation.
+    Unset: the first of the arms that are compared."""
     channels: Annotated[list[Literal["quality", "deviation"]], SCORE, Before([])] = []
     """Channels to measure without a weight. One that `comparison` names is added by itself if any arm has it."""
     metrics: Annotated[list[CodeName], SCORE | BY_CONTENT] = []

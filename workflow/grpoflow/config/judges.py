@@ -124,11 +124,32 @@ class Term(Block):
 class JudgeWeights(Block):
     """What the embedded judge has learned; `judge/embedded.py` says how each number is used."""
 
-    format: Literal[1]
+    format: Literal[1, 2]
     credit: str
     embedder: str
     language_model: str
+    #: From format 2, `embedding` weighs the mean state of this model after so many layers, and not the embedder's.
+    encoder: str | None = None
+    layers: int | None = Field(None, ge=1)
     embedding: list[float]
     terms: list[Term]
-    center: float
-    spread: float = Field(gt=0)
+    #: Without these, each study sets the scale on its own start model.
+    center: float | None = None
+    spread: float | None = Field(None, gt=0)
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        for one, other in (("encoder", "layers"), ("center", "spread")):
+            if (getattr(self, one) is None) != (getattr(self, other) is None):
+                raise invalid(one, f"{one} and {other} go together")
+        return self
+
+    @property
+    def models(self) -> dict[str, str]:
+        """The pretrained models that the judge runs, by their roles."""
+        return self.model_dump(include={"embedder", "language_model", "encoder"}, exclude_none=True)
+
+    @property
+    def numbers(self) -> dict[str, JsonValue]:
+        """All that decides a score, apart from the models."""
+        return self.model_dump(exclude={"credit", *self.models}, exclude_none=True)

@@ -11,6 +11,9 @@ from grpoflow.config.stages import (
     TRAIN,
 )
 
+#: The embedded judge's score for the median completion of the untrained model.
+MIDDLE_SCORE = 5.0
+
 
 @dataclass(frozen=True)
 class Added:
@@ -62,9 +65,10 @@ class RewardConfig(Block):
     `promptops`."""
     brevity: Annotated[float | None, Own(binary=False)] = Field(None, ge=0)
     """The weight of brevity, which rewards a short system prompt. Unset: 0.1 for `promptops`."""
-    tau: float = Field(5.0, ge=0, le=10)
+    tau: float | None = Field(None, ge=0, le=10)
     """The quality threshold, on the judge's scale of 0 to 10. The diversity reward of a completion that scores below it
-    is capped at its group's mean, so that nonsense does not pay."""
+    is capped at its group's mean, so that nonsense does not pay. Unset: the median score of the untrained model's
+    completions, which is 5 under the embedded judge."""
     coverage_lambda: Annotated[float, SCORING] = Field(0.01, ge=1e-6)
     """The ridge term λ that `coverage` adds to the similarity matrix's diagonal, so that its log-determinant stays
     finite for duplicates."""

@@ -9,7 +9,7 @@ from grpoflow.config.adapters import AnyAdapterConfig, LoraAdapterConfig
 from grpoflow.config.block import Block
 from grpoflow.config.comparison import ComparisonConfig, Contrast, Seeds, TuningConfig
 from grpoflow.config.engines import EngineConfig
-from grpoflow.config.evaluation import EvalConfig
+from grpoflow.config.evaluation import EMBEDDER, EvalConfig
 from grpoflow.config.judges import EmbeddedJudgeConfig, JudgeConfig
 from grpoflow.config.rewards import RewardConfig
 from grpoflow.config.stages import (
@@ -139,7 +139,7 @@ class Arm(Block):
     """More fields of TRL's `GRPOConfig`. Those that grpoflow sets or replaces are refused."""
     reward: RewardConfig = RewardConfig()
     judge: JudgeConfig = EmbeddedJudgeConfig()
-    embedder: Annotated[str, SCORING | BY_CONTENT] = Field("sentence-transformers/all-MiniLM-L6-v2", min_length=1)
+    embedder: Annotated[str, SCORING | BY_CONTENT] = Field(EMBEDDER, min_length=1)
     """The sentence-transformers model that measures diversity, named like `model`."""
     eval: EvalConfig = EvalConfig()
     guardrail: GuardrailConfig = GuardrailConfig()
@@ -184,6 +184,9 @@ class Arm(Block):
 class StudyFile(Arm):
     """A grpoflow study."""
 
+    extends: Annotated[str | None, NOTHING] = Field(None, min_length=1)
+    """Another study file, whose settings and arms this one takes over and changes key by key. A list is replaced
+    whole, and `results` must be given anew."""
     results: Annotated[str, NOTHING] = Field("results", pattern=r"^[^{}]+$")
     """The folder that receives everything."""
     store: Annotated[str | None, NOTHING] = Field(None, min_length=1)

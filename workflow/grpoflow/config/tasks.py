@@ -14,6 +14,7 @@ from grpoflow.config.stages import (
     SAMPLING,
     SCORE,
     SCORING,
+    Before,
 )
 from grpoflow.config.user_rewards import channel_of, column_of, is_function, model_and_label, weighted_rewards
 from grpoflow.errors import suggest
@@ -234,6 +235,9 @@ class StoryTaskConfig(TaskConfig):
     """A story with fewer words fails the `too_short` gate."""
     min_sentences: Annotated[int, SCORING] = Field(2, ge=0)
     """A story with fewer sentences fails the `too_short` gate."""
+    fitted_gates: Annotated[bool, SCORING, Before(False)] = True
+    """Also fail commentary, a restated premise and a story that leaves its premise. These
+    [gates](../docs/story-rewards.md#gates) are fitted to English stories."""
 
 
 class MathGoldSettings(TaskConfig):

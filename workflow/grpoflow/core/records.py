@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,6 +86,16 @@ class Group:
 
     example: Example
     completions: list[Completion]
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+
+        def completion(row: dict[str, Any]) -> Completion:
+            episode = Episode.from_record(row["episode"]) if row.get("episode") else None
+            return Completion(row["text"], row["truncated"], tuple(row["token_ids"]), episode)
+
+        return cls(Example(**record["example"]), list(map(completion, record["completions"])))
 
 
 @dataclass(frozen=True)

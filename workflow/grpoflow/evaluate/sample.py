@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from grpoflow.cohort import Cohort, Member
-from grpoflow.core.episodes import Episode
 from grpoflow.core.interfaces import Engine
-from grpoflow.core.records import Completion, Example, Group, WeightsVersion
+from grpoflow.core.records import Group, WeightsVersion
 from grpoflow.engines.orders import Batcher
 from grpoflow.planning.shared import Shared
 from grpoflow.store.artifact import Artifact, State
@@ -144,10 +143,4 @@ class _Evaluation:
 
 def read_groups(samples: Artifact) -> list[Group]:
     """What `sample` wrote."""
-    groups = samples.read()["groups"]
-    return [Group(Example(**group["example"]), list(map(_completion, group["completions"]))) for group in groups]
-
-
-def _completion(row: dict[str, Any]) -> Completion:
-    episode = Episode.from_record(row["episode"]) if row.get("episode") else None
-    return Completion(row["text"], row["truncated"], tuple(row["token_ids"]), episode)
+    return list(map(Group.from_record, samples.read()["groups"]))

@@ -16,6 +16,7 @@ from grpoflow.core.records import Floats, Group, mean_of, optional
 from grpoflow.errors import UserError
 from grpoflow.evaluate.sample import read_groups
 from grpoflow.judge import Caller
+from grpoflow.judge.interface import Remembering
 from grpoflow.planning.shared import Shared
 from grpoflow.rewards.functions import RewardFunction
 from grpoflow.scoring import build_task, judge_of
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 #: Gives the stored record of each group's scores, from a split's name, its groups and the step that wrote them.
 Scorer = Callable[[str, Sequence[Group], int], list[dict[str, Any]]]
+#: By split and settings. Two scorers that differ only in their embedder share a judge, and its verdicts.
+Judges = dict[tuple[str, str], Remembering]
 
 
 def score(cohort: Cohort, only: Collection[tuple[str, int]] | None = None) -> None:
@@ -44,8 +47,11 @@ def score(cohort: Cohort, only: Collection[tuple[str, int]] | None = None) -> No
 
 def _score_run(member: Member, shared: Shared, only: Collection[tuple[str, int]] | None) -> None:
     arm = member.arm
-    scorer_of = functools.cache(lambda split, name: _scorer(member, shared, split, name))
+    judges: Judges = {}
+    scorer_of = functools.cache(lambda split, name: _scorer(member, shared, judges, split, name))
     for (split, step), samples in arm.samples(member.seed).items():
+        for judge in judges.values():
+            judge.forget()
         for name, scores in arm.scores(samples, split).items() if only is None or (split, step) in only else ():
             with lease(scores.folder):
                 if is_scored(samples, scores):
@@ -62,7 +68,7 @@ def _score_run(member: Member, shared: Shared, only: Collection[tuple[str, int]]
                 log.info("%s: scored step %d on %s", member.label, step, split)
 
 
-def _scorer(member: Member, shared: Shared, split: str, name: str) -> Scorer:
+def _scorer(member: Member, shared: Shared, judges: Judges, split: str, name: str) -> Scorer:
     """What makes the scores of this name, for a suite or for the arm's own task."""
     arm, setup = member.arm, member.arm.source(split)[0]
     if name == "kl":
@@ -75,7 +81,10 @@ def _scorer(member: Member, shared: Shared, split: str, name: str) -> Scorer:
     if name in setup.eval.metrics:
         return functools.partial(_own_metric, arm.store, setup, name)
     scorer, caller = setup.scorers[name], Caller("eval", arm.name, member.seed)
-    task = build_task(arm.store, scorer, judge_of(arm.store, scorer, caller, shared), caller, shared)
+    key = (split, scorer.judge.model_dump_json())
+    if key not in judges and (judge := judge_of(arm.store, scorer, caller, shared)):
+        judges[key] = Remembering(judge)
+    task = build_task(arm.store, scorer, judges.get(key), caller, shared)
     return lambda _, groups, step: [
         {
             "gates": result.gates,

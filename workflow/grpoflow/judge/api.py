@@ -15,7 +15,7 @@ from grpoflow.config.judges import ApiJudgeConfig
 from grpoflow.judge.budget import Budget
 from grpoflow.judge.cache import VerdictCache
 from grpoflow.judge.estimate import call_usd, input_tokens
-from grpoflow.judge.interface import Caller, JudgeStopped
+from grpoflow.judge.interface import Caller, JudgeStopped, median_of
 from grpoflow.judge.ledger import Call, Ledger
 from grpoflow.judge.provider import Provider, request_body
 from grpoflow.judge.replies import FATAL, TRANSIENT, Reply
@@ -79,6 +79,10 @@ class ApiJudge:
         if reply.detail.startswith("HTTP 401") and "scope" not in reply.detail:
             # A restricted key may chat and yet not list models, so only a chat request can show that it is bad.
             self._retrying(lambda: self._attempt(key, body, None, cached=False), TRANSIENT)
+
+    def anchor(self, items: Sequence[tuple[str, str]]) -> float:
+        """The verdicts are cached, so a study pays for them once."""
+        return median_of(self.rate(items, 0))
 
     def prefetch(self, item: tuple[str, str], step: int | None) -> None:
         """Send an item now, so that its verdict comes while the rest of the batch is sampled."""

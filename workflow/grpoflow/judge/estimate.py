@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from grpoflow.config.judges import ApiJudgeConfig, JudgeConfig
 from grpoflow.config.settings import Arm
-from grpoflow.study.plan import evaluations
+from grpoflow.study.plan import ANCHOR_PROMPTS, ANCHOR_SAMPLES, evaluations
 from grpoflow.study.resolved import Study
 from grpoflow.study.rubric import Rubric
 from grpoflow.study.setups import Setup
@@ -87,7 +87,18 @@ def study_calls(study: Study, counts: Counts) -> list[Calls]:
         calls
         for name, prompts in study_prompts(study, counts).items()
         for calls in planned_calls(study, name, len(study.seeds_of(name)) * study.arms[name].train.steps, prompts)
-    ]
+    ] + _calls_for_tau(study, counts)
+
+
+def _calls_for_tau(study: Study, counts: Counts) -> list[Calls]:
+    """The verdicts on the untrained model that set `reward.tau`. Arms that sample and judge alike share them."""
+    found = {}
+    for name, setup in ((name, Setup.of(study.arms[name])) for name in reversed(list(counts))):
+        if study.tau(setup) is None and isinstance(setup.judge, ApiJudgeConfig):
+            alike = repr((setup.model, setup.task, setup.judge, setup.loading.temperature, setup.max_tokens))
+            count = ANCHOR_SAMPLES * min(ANCHOR_PROMPTS, counts[name]["train"])
+            found[alike] = Calls(name, "tau", setup.judge, count, *_usd(study, setup))
+    return list(found.values())
 
 
 def total_usd(parts: Iterable[tuple[int, float | None]]) -> float | None:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,14 +18,17 @@ class Embedder:
 
     def __init__(self, folder: Path) -> None:
         self._model = SentenceTransformer(str(folder), device=str(device()))
+        # A sampling thread gates stories while the last step is scored, and a tokenizer serves one thread at a time.
+        self._lock = threading.Lock()
 
     def embed(self, texts: Sequence[str]) -> Floats:
         """One unit row per text: the mean of its pieces' embeddings, weighted by their tokens."""
         if not texts:
             return np.zeros((0, self._model.get_embedding_dimension()))
-        pieces = [(row, *piece) for row, text in enumerate(texts) for piece in self._pieces(text)]
-        rows, parts, sizes = zip(*pieces, strict=True)
-        vectors = self._model.encode(list(parts), normalize_embeddings=True, show_progress_bar=False)
+        with self._lock:
+            pieces = [(row, *piece) for row, text in enumerate(texts) for piece in self._pieces(text)]
+            rows, parts, sizes = zip(*pieces, strict=True)
+            vectors = self._model.encode(list(parts), normalize_embeddings=True, show_progress_bar=False)
         sums = np.zeros((len(texts), vectors.shape[1]))
         np.add.at(sums, list(rows), vectors * np.array(sizes)[:, None])
         unit: Floats = sums / np.linalg.norm(sums, axis=1, keepdims=True)

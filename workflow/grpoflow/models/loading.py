@@ -1,6 +1,7 @@
 """Loads a causal language model in the precision that suits the device."""
 
 import copy
+import gc
 from typing import Any
 
 import torch
@@ -14,6 +15,12 @@ from grpoflow.planning.shared import Shared
 def device() -> torch.device:
     """The GPU if there is one, else the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def free_memory() -> None:
+    """Give back to the GPU what torch still holds of models that are gone, since vLLM takes most of the card."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def dtype(asked: str = "auto") -> torch.dtype:

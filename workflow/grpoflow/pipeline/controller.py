@@ -252,7 +252,7 @@ class Controller:
         found += [self._requests.receipts(before, wildcards.job) for before in stages[: stages.index(stage)]]
         for name in dict.fromkeys(name for name, _ in runs):
             setups = Setup.all_of(self.study.arms[name])
-            found += self._prepared(setups[:1] if stage == "train" else setups)
+            found += self._prepared(setups[:1] if stage == "train" else [*setups, *self.study.anchors(name)])
             found += map(
                 self.store.pin, self.study.models(name) if stage == "score" else self.study.training_models(name)
             )

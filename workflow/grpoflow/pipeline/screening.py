@@ -57,6 +57,13 @@ def splits_of(store: Store, setup: Setup, screened: bool = True) -> Splits:
     return splits
 
 
+def training_examples(store: Store, setup: Setup) -> list[Example]:
+    """The training split in order of id, for a command that must not wait for the workflow to prepare it."""
+    data = store.data(setup)
+    examples = data.examples("train") if data.path.exists() else splits_of(store, setup).examples["train"]
+    return sorted(examples, key=lambda example: example.id)
+
+
 def _gold(task: TaskConfig, example: Example) -> Any:
     """What a row's completions are judged by, without the columns that only describe it."""
     reference = json.loads(example.reference or "{}")

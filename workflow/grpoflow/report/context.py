@@ -48,7 +48,10 @@ class Report:
         for run in self.runs:
             run |= {key: self.paths.text(run[key]) for key in ("reason", "undeclared_files") if run[key]}
         found = self.query("SELECT metric FROM metrics UNION SELECT metric FROM test_metrics")
-        self.metrics = in_order((row["metric"] for row in found), self.main)
+        #: Whether evaluation has a judge of its own. If not, the training judge's metrics only repeat the others.
+        self.two_judges = any(arm["eval"].get("judge") not in (None, arm["judge"]) for arm in config["arms"].values())
+        repeats = set() if self.two_judges else {"train_quality", "train_unjudged"} - {self.main}
+        self.metrics = in_order({row["metric"] for row in found} - repeats, self.main)
 
     def query(self, sql: str, *parameters: object, **named: object) -> Rows:
         """A query's rows."""

@@ -77,6 +77,7 @@ def verdict(
             f"For {phrase(main['metric'])}, lower is better." if rule.sign(main["metric"]) < 0 else "",
             f"The interval lies within {comparison['equivalence']:g} of 0." if main["verdict"] == "equivalent" else "",
             f"By seed: {by_seed(main)}." if main.get("by_seed") and main["seeds"] > 1 else "",
+            _second_opinion(main, rows.get(f"train_{main['metric']}")),
             _repeats(main, single),
             _margin(quality, rule, main["margin"], main["verdict"]) if quality else "",
             f"Not both arms measure {phrase(guard)}, so the margin was not checked." if unchecked else "",
@@ -138,7 +139,22 @@ def cautions(main: Row, flagged: list[Row], gate_pass: dict[str, tuple[float | N
 
 def _estimate(row: Row) -> str:
     bounds = "" if row["low"] is None else f" (95% interval {figure(row['low'], '+')} to {figure(row['high'], '+')})"
-    return f"The difference in {phrase(row['metric'])} is {figure(row['estimate'], '+')}{bounds}"
+    name = phrase(row["metric"])
+    return f"The difference in {name}{',' * (',' in name)} is {figure(row['estimate'], '+')}{bounds}"
+
+
+def _second_opinion(main: Row, trained: Row | None) -> str:
+    """What the scorer that gave the reward makes of the same samples, if it is another."""
+    if not trained or trained["estimate"] in (None, main["estimate"]):
+        return ""
+    if trained["low"] is None or main["low"] is None:
+        return f"{_estimate(trained)}."
+    ours, theirs = ((row["low"] > 0) - (row["high"] < 0) for row in (main, trained))
+    if ours == theirs:
+        return f"{_estimate(trained)}, so the two scorers agree."
+    lone = "the training scorer" if theirs else "the scorer of evaluation"
+    cause = "their intervals lie on opposite sides of 0" if ours and theirs else f"only {lone} leaves 0 out"
+    return f"{_estimate(trained)}, so the two scorers disagree: {cause}."
 
 
 def by_seed(row: Row) -> str:

@@ -44,13 +44,18 @@ def check_story(
     return verdict(reason, formatted=reason == PASS)
 
 
+def narration_of(text: str) -> str:
+    """The text outside quotation marks. Characters may apologise, and may tell stories."""
+    return _QUOTED.sub("", text) or text
+
+
 def gate(completion: Completion, instruction: str, min_words: int, min_sentences: int) -> str:
     """`PASS`, or one of `REASONS`. `instruction` is the user message that the completion answers."""
     if completion.truncated:
         return "truncated"
     text = completion.answer
     plain = text.lower().replace("\u2019", "'")
-    narration = _QUOTED.sub("", plain) or plain  # characters may apologise, and may tell stories
+    narration = narration_of(plain)
     words = words_of(text)
     visible = "".join(text.split())
     if _REFUSAL.search(narration):

@@ -17,8 +17,10 @@ from grpoflow.study.setups import Setup
 class JudgeScores:
     """Each of `Arm.added_channels` comes from the function `score` in this package's module of the same name."""
 
-    def __init__(self, setup: Setup, judge: Judge | None, embed: Callable[[Sequence[str]], Floats] | None) -> None:
-        self._setup, self._judge, self._embed = setup, judge, embed
+    def __init__(
+        self, setup: Setup, judge: Judge | None, embed: Callable[[Sequence[str]], Floats] | None, tau: float
+    ) -> None:
+        self._setup, self._judge, self._embed, self._tau = setup, judge, embed, tau
         self._channels: dict[str, Callable[[JudgedGroup, Setup], ChannelScores]] = {
             name: import_module(f"grpoflow.rewards.{name}").score for name in setup.added_channels
         }
@@ -38,7 +40,7 @@ class JudgeScores:
         for group, flags, score in zip(groups, fit, own, strict=True):
             quality_G = np.array([next(verdicts) if flag else None for flag in flags], dtype=np.float64)
             wrong_G, rated_G = score.values.get("correct", np.ones(len(flags))) == 0, ~np.isnan(quality_G)
-            poor_G = quality_G < self._setup.reward.tau if self._judge else wrong_G
+            poor_G = quality_G < self._tau if self._judge else wrong_G
             texts_N = [said.answer for said, rated in zip(group.completions, rated_G, strict=True) if rated]
             embeddings_ND = self._embed(texts_N) if self._embed else np.zeros((len(texts_N), 0))
             judged = JudgedGroup(

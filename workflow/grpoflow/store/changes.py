@@ -1,11 +1,14 @@
 """Why a stage would run again: the difference between a stored spec and the wanted one."""
 
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from grpoflow.config.judges import EmbeddedJudgeConfig, JudgeWeights
 from grpoflow.errors import UserError
 from grpoflow.store.artifact import Artifact
 from grpoflow.store.formats import Damaged, read_record
@@ -13,6 +16,8 @@ from grpoflow.store.layout import ArmStore, Store
 from grpoflow.store.reads import READS
 from grpoflow.store.run import Run
 from grpoflow.store.spec import SPEC, Spec
+from grpoflow.study.inputs import EARLIER_WEIGHTS
+from grpoflow.system.hashing import digest
 
 _SAVING = {"train.save_every", "train.keep"}
 #: The stored and the wanted value of each of some settings.
@@ -126,9 +131,22 @@ class Changes:
             # The user may ask for another length or saving as well, since those keep the stored steps.
             asked = ({"train.steps"} | _SAVING) & written
             changes = {key: pair for key, pair in changed_settings(stored.spec, wanted).items() if key not in asked}
-            if changes.keys() <= then & now and not changed_content(stored.spec, wanted):
-                return changes
+            others, judge = self._apart_from_new_scorers(arm, stored.spec, wanted)
+            if changes.keys() <= then & now and not changed_content(stored.spec, others):
+                return changes | judge
         return {}
+
+    def _apart_from_new_scorers(self, arm: ArmStore, stored: Spec, wanted: Spec) -> tuple[Spec, _Changed]:
+        """A wanted spec less the content that only new defaults bring, and the change if that is the shipped judge."""
+        judge, changes = arm.config.judge, _Changed()
+        kept: tuple[str, ...] = () if stored.settings.get("task.fitted_gates") else ("the gates'",)
+        is_shipped = arm.setup.uses_judge and isinstance(judge, EmbeddedJudgeConfig) and not judge.weights
+        if is_shipped and stored.content.get("judge.weights") == _earlier_weights():
+            kept += ("judge.weights", "the judge's encoder")
+            changes["judge.weights"] = (str(EARLIER_WEIGHTS), None)
+        own = {name: value for name, value in wanted.content.items() if not name.startswith(kept)}
+        theirs = {name: value for name, value in stored.content.items() if name.startswith(kept)}
+        return replace(wanted, content=own | theirs), changes
 
     def _refusal(self, by_arm: dict[str, _Changed], of_study: _Changed) -> UserError:
         """What all the arms need goes at the top level, and the rest into each arm."""
@@ -149,6 +167,11 @@ class Changes:
             f"{self._store.study.source}: this release has changed the default of {said}, so {effect}. Add one of "
             f"these to the study:\n  to keep the runs:  {_as_yaml(keep)}\n  to train them anew:  {_as_yaml(retrain)}"
         )
+
+
+@functools.cache
+def _earlier_weights() -> str:
+    return digest(JudgeWeights.model_validate_json(EARLIER_WEIGHTS.read_bytes()).numbers)
 
 
 def _subject(spec: Spec) -> str:

@@ -12,6 +12,7 @@ from grpoflow.config.adapters import AdapterConfig, CustomAdapterConfig
 from grpoflow.config.block import Block
 from grpoflow.config.engines import EngineConfig
 from grpoflow.config.environments import package_of
+from grpoflow.config.gates import gate_weights
 from grpoflow.config.judges import ApiJudgeConfig
 from grpoflow.config.settings import Arm
 from grpoflow.config.stages import PREPARE, SAMPLE, SCORE, TRAIN
@@ -70,6 +71,7 @@ class Specs:
             "train.epsilon_high": train.epsilon_high or (5.0 if train.loss_type == "cispo" else train.epsilon or 0.2),
             # The number of processes is in no spec, so this is the size that one process would take.
             "train.micro_batch_size": micro_batch_size(arm.changed({"resources.processes": 1, "resources.nodes": 1})),
+            "reward.tau": self.study.tau(setup),
             "engine.sync": engine.sync_for(arm.adapter.vllm_form == "whole"),
             **{f"reward.{channel}": weight for channel, weight in (arm.task.CHANNELS | arm.reward.given).items()},
         }
@@ -122,7 +124,19 @@ class Specs:
         code = [("task.reward", target) for target in scorer.task.reward_functions]
         content = {"samples": samples} | self._code(code, scorer) | self._scorers(scorer)
         content |= {"verifier": VERIFIER_VERSION} if scorer.uses_verifier else {}
+        if self.study.sets_scale(scorer):
+            anchor = self.study.anchor_of(scorer)
+            content["eval.anchor"] = self.anchor(anchor, anchor.eval.temperature).key
         return Spec.of("score", settings | _scoring(scorer), content, files=self._files(code, scorer))
+
+    def anchor(self, setup: Setup, temperature: float | None) -> Spec:
+        """The spec of the untrained model's completions, on which a judge's scale and `reward.tau` are set."""
+        settings = declared(SAMPLE, dict(idle.without_turns(setup)), task=setup.task, train=setup.loading)
+        settings |= {"temperature": temperature, "train.max_tokens": setup.max_tokens} | _episodes(setup)
+        code = [(f"task.{key}", target) for key, target in setup.task.episode_code]
+        return Spec.of(
+            "anchor", settings, {"rows": self.data(setup).key} | self._code(code, setup) | self._package(setup)
+        )
 
     def metric(self, samples: str, setup: Setup, target: str) -> Spec:
         """The spec of the scores that one of `eval.metrics` gives."""
@@ -164,9 +178,13 @@ class Specs:
         if setup.uses_judge and isinstance(setup.judge, ApiJudgeConfig):
             found["judge.rubric"] = digest(SYSTEM, self.study.rubric_of(setup.judge))
         elif setup.uses_judge and not isinstance(setup.judge, ApiJudgeConfig):
-            weights, models = self.study.weights_of(setup.judge), ("embedder", "language_model")
-            found["judge.weights"] = digest(weights.model_dump(exclude={"credit", *models}))
-            found |= {f"the judge's {name}": self.model_id(getattr(weights, name)) for name in models}
+            weights = self.study.weights_of(setup.judge)
+            found["judge.weights"] = digest(weights.numbers)
+            found |= {f"the judge's {role}": self.model_id(name) for role, name in weights.models.items()}
+        if setup.has_fitted_gates:
+            gates = gate_weights()
+            found["the gates' weights"] = digest(gates.model_dump(include={"gates"}))
+            found["the gates' embedder"] = self.model_id(gates.embedder)
         return found
 
 

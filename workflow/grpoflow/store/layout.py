@@ -118,7 +118,7 @@ class Store:
         return Run(self.unmigrated[path].spec if path in self.unmigrated else spec, self._place(path))
 
     def evaluation(self, spec: Spec) -> Artifact:
-        """The samples or the scores of a spec."""
+        """The samples, the scores or the anchor of a spec."""
         return Artifact(spec, self._place(self.common / f"{spec.stage}s" / spec.key / f"{spec.stage}s.json"))
 
     def _place(self, path: Path) -> Path:

@@ -13,7 +13,7 @@ from grpoflow.system.hashing import digest
 
 SPEC = "spec.json"
 #: Raise a stage's version when it computes something else from the same spec. Its stored results are then made again.
-VERSIONS = {"prepare": 1, "train": 1, "sample": 1, "score": 1, "database": 2}
+VERSIONS = {"prepare": 1, "train": 1, "sample": 1, "score": 1, "anchor": 1, "database": 2}
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ class Keys:
         if setup.uses_judge and isinstance(setup.judge, ApiJudgeConfig):
             judge = [setup.judge.source, differences(setup.judge, _VERDICT), SYSTEM, study.rubric_of(setup.judge)]
         elif setup.uses_judge and not isinstance(setup.judge, ApiJudgeConfig):
-            judge = study.weights_of(setup.judge).model_dump(exclude={"credit", "embedder", "language_model"})
+            judge = study.weights_of(setup.judge).numbers
         task = differences(setup.task, exclude={"data", "test_data"} | _ROWS | _EPISODE)
         if setup.task.reward:
             task["reward"] = {self._reward(name, setup): weight for name, weight in setup.task.reward.items()}

@@ -27,17 +27,21 @@ class Document:
     path: Path
     data: dict[str, Any]
     lines: dict[KeyPath, int]
+    #: The file that this one `extends`. Its settings are in `data` too.
+    base: "Document | None" = None
 
     def error(self, key: KeyPath, reason: str) -> UserError:
         """An error that names this file, the line of `key` or of its nearest parent, and the key."""
-        known = (self.lines[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self.lines)
-        line = next(known, None)
-        return UserError(f"{self.path}{f':{line}' if line else ''}: {'.'.join(key)}: {reason}")
+        known = (place for n in range(len(key), 0, -1) if (place := self._place(key[:n])))
+        return UserError(f"{next(known, self.path)}: {'.'.join(key)}: {reason}")
+
+    def _place(self, key: KeyPath) -> str | None:
+        return f"{self.path}:{self.lines[key]}" if key in self.lines else self.base and self.base._place(key)
 
     def arm_error(self, arm: str, key: KeyPath, reason: str) -> UserError:
         """An error about one of an arm's settings, placed in its overlay if that is where it is set."""
         own = ("arms", arm, *key)
-        return self.error(own if own in self.lines else key, reason)
+        return self.error(own if self._place(own) else key, reason)
 
 
 def parse_yaml(text: str | bytes) -> Any:

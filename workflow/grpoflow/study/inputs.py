@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from grpoflow.config.environments import package_of
+from grpoflow.config.gates import gate_weights
 from grpoflow.config.judges import ApiJudgeConfig, JudgeConfig, JudgeWeights
 from grpoflow.config.settings import Arm
 from grpoflow.errors import UserError, suggest
@@ -23,7 +24,9 @@ from grpoflow.study.setups import Setup
 from grpoflow.system.hashing import file_digest, folder_digest, folder_files
 
 SHIPPED_RUBRIC = Path(__file__).parents[1] / "judge" / "story_rubric.j2"
-SHIPPED_WEIGHTS = Path(__file__).parents[1] / "judge" / "embedded_weights.json"
+SHIPPED_WEIGHTS = Path(__file__).parents[1] / "judge" / "weights-2.json"
+#: The runs that earlier releases stored were trained under these.
+EARLIER_WEIGHTS = SHIPPED_WEIGHTS.with_name("weights-1.json")
 MAX_RUBRIC_BYTES = 100_000
 MAX_DECLARED_FILES = 10_000
 
@@ -82,6 +85,8 @@ class Inputs:
         if setup.uses_embedder:
             self._model(arm, ("embedder",), setup.embedder)
             self._model(arm, ("eval", "embedder"), setup.eval.embedder)
+        if setup.has_fitted_gates:
+            self._model(arm, (*place, "fitted_gates"), gate_weights().embedder)
         if setup.uses_judge:
             self._judge(arm, ("judge",), setup.judge)
             self._judge(arm, ("eval", "judge"), setup.eval.judge or setup.judge)
@@ -170,11 +175,11 @@ class Inputs:
             try:
                 weights = JudgeWeights.model_validate_json(path.read_bytes())
             except ValidationError as error:
-                reason = f"{path} is not a weights file of format 1: {error.errors()[0]['msg']}"
+                reason = f"{path} is not a weights file of format 1 or 2: {error.errors()[0]['msg']}"
                 raise self._document.arm_error(arm, key, reason) from None
             self.judge_weights[judge.weights or SHIPPED] = weights
-            self._model(arm, key, weights.embedder)
-            self._model(arm, key, weights.language_model)
+            for model in weights.models.values():
+                self._model(arm, key, model)
 
 
 def _read_rubric(path: Path) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,12 @@ from grpoflow.study.starts import read_starts
 from grpoflow.study.sweeps import overlay
 from grpoflow.study.yardsticks import Entrant, measured_alike, split_eval_task
 
+MAX_BASES = 10
+
 
 def load_study(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
     """Read and check a study. Paths in it are relative to the working directory."""
-    document = read_document(path)
+    document = _with_bases(path)
     data = overlay(document.data, overrides or {})
     try:
         top = StudyFile.model_validate(split_eval_task(data)[0])
@@ -85,6 +88,23 @@ def load_study(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
         overrides=dict(overrides or {}),
         warnings=[*found.warnings, *starts.warnings],
     )
+
+
+def _with_bases(path: Path, extending: tuple[Path, ...] = ()) -> Document:
+    """A study file, laid over the one that it `extends`."""
+    own = read_document(path)
+    if not isinstance(name := own.data.get("extends"), str):
+        return own
+    if not Path(name).is_file():
+        raise own.error(("extends",), f"{name}: {missing_file(Path(name))}")
+    if Path(name).resolve() in (extending := (*extending, path.resolve())):
+        raise own.error(("extends",), f"{name} leads back to this file")
+    if len(extending) > MAX_BASES:
+        raise own.error(("extends",), f"a study may build on at most {MAX_BASES} files")
+    if "results" not in own.data:
+        raise own.error(("extends",), f"needs `results` beside it, or this study would replace those of {name}")
+    base = _with_bases(Path(name), extending)
+    return replace(own, data=overlay(base.data, own.data), base=base)
 
 
 def _comparison(

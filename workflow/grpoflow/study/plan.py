@@ -6,6 +6,9 @@ from grpoflow.config.judges import ApiJudgeConfig
 from grpoflow.config.settings import Arm
 from grpoflow.study.setups import Setup
 
+#: A judge's scale and `reward.tau` are set on so many of the untrained model's completions.
+ANCHOR_PROMPTS, ANCHOR_SAMPLES = 64, 2
+
 
 def user_code(arm: Arm) -> list[tuple[str, str]]:
     """Each setting that names a function or class of the user's, with that name as `file.py:name`."""

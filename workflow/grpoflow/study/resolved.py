@@ -7,7 +7,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from grpoflow.config.comparison import ComparisonConfig, Contrast
+from grpoflow.config.gates import gate_weights
 from grpoflow.config.judges import ApiJudgeConfig, EmbeddedJudgeConfig, JudgeConfig, JudgeWeights
+from grpoflow.config.rewards import MIDDLE_SCORE
 from grpoflow.config.settings import Arm
 from grpoflow.errors import UserError, suggest
 from grpoflow.study.plan import api_judges, job_secrets, scorers_of
@@ -149,15 +151,34 @@ class Study(BaseModel):
 
     def judge_models(self, judge: JudgeConfig) -> list[str]:
         """The pretrained models that a judge runs."""
-        if isinstance(judge, ApiJudgeConfig):
-            return []
-        weights = self.weights_of(judge)
-        return [weights.embedder, weights.language_model]
+        return [] if isinstance(judge, ApiJudgeConfig) else list(self.weights_of(judge).models.values())
+
+    def sets_scale(self, setup: Setup) -> bool:
+        """Whether a setup's judge takes its scale from the completions of an untrained model."""
+        judge = setup.judge
+        return setup.uses_judge and isinstance(judge, EmbeddedJudgeConfig) and self.weights_of(judge).center is None
+
+    def tau(self, setup: Setup) -> float | None:
+        """`reward.tau`, or None if it matters and only the judge's scores of the untrained model can tell it."""
+        reward = setup.reward
+        is_open = setup.uses_judge and (reward.deviation or reward.coverage) and not self.sets_scale(setup)
+        return reward.tau if is_open or reward.tau is not None else MIDDLE_SCORE
+
+    def anchor_of(self, scorer: Setup) -> Setup:
+        """The setup whose untrained model sets a scorer's scale in evaluation: one for all the arms compared."""
+        anchor = Setup.measuring(self.arms[scorer.eval.anchor]) if scorer.eval.anchor in self.arms else scorer
+        alike = (suite for suite in anchor.suites.values() if suite.task == scorer.task)
+        return next(alike, scorer) if scorer.is_suite else anchor
+
+    def anchors(self, arm: str) -> list[Setup]:
+        """The `anchor_of` each of an arm's scorers that needs one."""
+        return [self.anchor_of(each) for each in scorers_of(self.arms[arm])[1:] if self.sets_scale(each)]
 
     def scoring_models(self, setup: Setup) -> list[str]:
         """The pretrained models that score completions."""
         judges = self.judge_models(setup.judge) if setup.uses_judge else []
-        others = [*judges, setup.frozen_model, *setup.task.reward_models]
+        gates = gate_weights().embedder if setup.has_fitted_gates else None
+        others = [*judges, setup.frozen_model, *setup.task.reward_models, gates]
         return list(filter(None, [setup.embedder if setup.uses_embedder else None, *others]))
 
     def parents(self, arm: str) -> list[str]:
@@ -177,4 +198,4 @@ class Study(BaseModel):
     def models(self, arm: str) -> list[str]:
         """Every pretrained model that an arm uses, in training or evaluation."""
         scoring = (name for scorer in scorers_of(self.arms[arm]) for name in self.scoring_models(scorer))
-        return list(dict.fromkeys([self.arms[arm].model, *scoring]))
+        return list(dict.fromkeys([self.arms[arm].model, *scoring, *(each.model for each in self.anchors(arm))]))

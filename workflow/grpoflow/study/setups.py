@@ -8,7 +8,7 @@ from grpoflow.config.evaluation import SUITE, EvalConfig, SuiteConfig
 from grpoflow.config.judges import JudgeConfig
 from grpoflow.config.rewards import ADDED_CHANNELS, RewardConfig
 from grpoflow.config.settings import Arm, ResourcesConfig
-from grpoflow.config.tasks import AnyTaskConfig, PromptopsTaskConfig
+from grpoflow.config.tasks import AnyTaskConfig, PromptopsTaskConfig, StoryTaskConfig
 from grpoflow.config.training import TrainConfig
 from grpoflow.config.user_rewards import channel_of
 
@@ -138,6 +138,11 @@ class Setup:
     def uses_embedder(self) -> bool:
         """Whether diversity is measured."""
         return any(ADDED_CHANNELS[name].embedder for name in self._added)
+
+    @property
+    def has_fitted_gates(self) -> bool:
+        """Whether stories must also pass the gates that need a model."""
+        return isinstance(self.task, StoryTaskConfig) and self.task.fitted_gates
 
     @property
     def uses_verifier(self) -> bool:

@@ -11,9 +11,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from grpoflow.config.block import Block
 from grpoflow.config.comparison import ComparisonConfig
+from grpoflow.config.evaluation import EMBEDDER, SECOND_EMBEDDER
 from grpoflow.config.settings import Arm
 from grpoflow.config.tasks import AnyTaskConfig, PromptopsTaskConfig
 from grpoflow.config.user_rewards import channel_of
+from grpoflow.errors import suggest
 from grpoflow.study.conflicts import conflicts_in_evaluation
 from grpoflow.study.document import Document
 from grpoflow.study.messages import describe_error
@@ -65,11 +67,14 @@ def measured_alike(
             arm.changed({"eval.task": own, "eval.channels": sorted({*arm.eval.channels, *channels})})
             for arm, own in zip(arms, tasks, strict=True)
         ]
-        common = _common_settings(arms, study)
+        common = _common_settings(arms, study) | {"anchor": names[0]}
         sets_length = any("max_tokens" in each.model_fields_set for arm in arms for each in (arm.train, arm.eval))
         for name, arm in zip(names, arms, strict=True):
             unset = {f"eval.{key}": value for key, value in common.items() if getattr(arm.eval, key) is None}
             found[name] = _with_suite_lengths(arm.changed(unset), sets_length)
+            if (anchor := found[name].eval.anchor or "") not in entrants:
+                reason = f"no arm {anchor!r}; {suggest(anchor, entrants)}"
+                raise document.arm_error(entrants[name].family, ("eval", "anchor"), reason)
             if conflict := next(conflicts_in_evaluation(found[name]), None):
                 raise document.arm_error(entrants[name].family, tuple(conflict.key.split(".")), conflict.reason)
     return {name: found[name] for name in entrants}
@@ -152,7 +157,10 @@ def _common_settings(arms: Sequence[Arm], study: Arm) -> dict[str, Any]:
         found["max_tokens"] = max([*(arm.train.max_tokens for arm in arms), *defaults])
     setups = list(map(Setup.of, arms))
     found["judge"] = _agreed_block([each.judge for each in setups if each.uses_judge], study.judge)
-    found["embedder"] = _agreed([each.embedder for each in setups if each.uses_embedder], study.embedder)
+    embedders = [each.embedder for each in setups if each.uses_embedder]
+    embedder = _agreed(embedders, study.embedder)
+    is_free = embedder == EMBEDDER and SECOND_EMBEDDER not in embedders  # no arm was trained to please the second
+    found["embedder"] = SECOND_EMBEDDER if is_free else embedder
     return found
 
 

@@ -33,6 +33,10 @@ class Tools:
     evaluating: bool = False
     #: The functions and models of `task.reward`, by their names there.
     rewards: Mapping[str, UserReward] = field(default_factory=dict)
+    #: The verdict of the fitted gates on a premise and a story.
+    gate: Callable[[str, str], str] | None = None
+    #: `reward.tau`, resolved.
+    tau: float = 0.0
 
 
 class BaseTask(ABC):
@@ -40,7 +44,7 @@ class BaseTask(ABC):
 
     def __init__(self, setup: Setup, tools: Tools) -> None:
         self.setup, self.tools = setup, tools
-        self._judge_scores = JudgeScores(setup, tools.judge, tools.embed) if setup.added_channels else None
+        self._judge_scores = JudgeScores(setup, tools.judge, tools.embed, tools.tau) if setup.added_channels else None
 
     @staticmethod
     @abstractmethod

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from grpoflow.config.gates import gate_weights
 from grpoflow.config.tasks import StoryTaskConfig
 from grpoflow.core.records import PASS, Completion, Example, Group, GroupScore, mean_of
 from grpoflow.core.text import words_of
@@ -24,16 +25,18 @@ class StoryTask(BaseTask):
         return self._gate(example, completion) == PASS
 
     def own_scores(self, groups: Sequence[Group], step: int | None) -> list[GroupScore]:
-        scores = []
+        scores, reasons = [], (*REASONS, *(gate_weights().gates if self.tools.gate else ()))
         for group in groups:
             gates = [self._gate(group.example, story) for story in group.completions]
             words_G = np.array([len(words_of(story.answer)) for story in group.completions], dtype=np.float64)
             passed_G = np.array(gates) == PASS
             metrics = {"gate_pass": float(passed_G.mean()), "words": mean_of(words_G[passed_G])}
-            scores.append(GroupScore({}, {"words": words_G}, gates, metrics, REASONS))
+            scores.append(GroupScore({}, {"words": words_G}, gates, metrics, reasons))
         return scores
 
     def _gate(self, example: Example, story: Completion) -> str:
         task = self.setup.task
         assert isinstance(task, StoryTaskConfig)
-        return gate(story, task.instruction(example.prompt, bool(example.messages)), task.min_words, task.min_sentences)
+        instruction = task.instruction(example.prompt, bool(example.messages))
+        reason = gate(story, instruction, task.min_words, task.min_sentences)
+        return self.tools.gate(example.prompt, story.answer) if reason == PASS and self.tools.gate else reason

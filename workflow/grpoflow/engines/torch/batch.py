@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from grpoflow.core.records import Request, Sample, Sampling
@@ -51,14 +52,15 @@ def decode(decoder: Decoder, rows: Sequence[Row], device: torch.device) -> Itera
     logits = decoder.start(ids, mask, longest, BatchPast.of(list(pasts.values()), list(map(len, prompts))))[copies]
     decoder.select(copies)
 
-    # Each sample's random numbers are drawn up front, so they do not depend on its neighbours.
-    draws = [np.random.default_rng(row.request.seed).random(longest) for row in rows]
-    draws_BT = torch.from_numpy(np.stack(draws)).to(device)
+    # Each sample has its own stream of random numbers, so they do not depend on its neighbours.
+    streams = [np.random.default_rng(row.request.seed) for row in rows]
+    side = math.isqrt(logits.shape[1] - 1) + 1
     tokens: list[list[int]] = [[] for _ in rows]
     logprobs: list[list[float]] = [[] for _ in rows]
     live = list(range(len(rows)))
     for position in range(longest):
-        chosen = _draw_each(logits, draws_BT[live, position], [rows[row].sampling for row in live])
+        noise_B2S = torch.from_numpy(np.stack([streams[row].gumbel(size=(2, side)) for row in live])).to(device)
+        chosen = _draw_each(logits, noise_B2S, [rows[row].sampling for row in live])
         keep = []
         for slot, (row, (token, logprob)) in enumerate(zip(live, chosen, strict=True)):
             tokens[row].append(token)
@@ -80,30 +82,37 @@ def decode(decoder: Decoder, rows: Sequence[Row], device: torch.device) -> Itera
         logits = decoder.step(torch.tensor([tokens[row][-1] for row in live], device=device))
 
 
-def _draw_each(logits_BV: Tensor, uniform_B: Tensor, samplings: Sequence[Sampling]) -> list[tuple[int, float]]:
+def _draw_each(logits_BV: Tensor, noise_B2S: Tensor, samplings: Sequence[Sampling]) -> list[tuple[int, float]]:
     """Each row's token and its log-probability, under the row's own settings."""
     slots_by_sampling = defaultdict(list)
     for slot, sampling in enumerate(samplings):
         slots_by_sampling[sampling].append(slot)
     if len(slots_by_sampling) == 1:
-        return _draw(logits_BV, uniform_B, samplings[0])
+        return _draw(logits_BV, noise_B2S, samplings[0])
     chosen: dict[int, tuple[int, float]] = {}
     for sampling, slots in slots_by_sampling.items():
-        chosen |= zip(slots, _draw(logits_BV[slots], uniform_B[slots], sampling), strict=True)
+        chosen |= zip(slots, _draw(logits_BV[slots], noise_B2S[slots], sampling), strict=True)
     return [chosen[slot] for slot in range(len(samplings))]
 
 
-def _draw(logits_BV: Tensor, uniform_B: Tensor, sampling: Sampling) -> list[tuple[int, float]]:
-    """Pick each row's token by inverting its cumulative distribution. A row that has none gets NaN."""
+def _draw(logits_BV: Tensor, noise_B2S: Tensor, sampling: Sampling) -> list[tuple[int, float]]:
+    """Pick each row's token by the Gumbel-max trick. A row that has no distribution gets NaN.
+
+    Close policies with the same noise mostly pick the same token (arXiv 2502.01754), which pairs the arms' samples.
+    Noise for the whole vocabulary would be slow to make, so the tokens are laid out in a square of side S. A column is
+    picked by its total probability, and then a token in it. Common tokens have close ids, and so get a column each.
+    """
     if not sampling.temperature:  # greedy, where each token has a probability of 1
         top_B, tokens_B = logits_BV.float().max(dim=1)
         return list(zip(tokens_B.tolist(), (top_B * 0).tolist(), strict=True))
     logprobs_BV = torch.log_softmax(logits_BV.float() / sampling.temperature, dim=-1)
     if sampling.top_p < 1 or sampling.top_k:
         logprobs_BV = restrict(logprobs_BV, support_sizes(logprobs_BV, sampling.top_p, sampling.top_k))
-    cumulative_BV = logprobs_BV.exp().cumsum(dim=-1, dtype=torch.float64)
-    total_B1 = cumulative_BV[:, -1:]
-    tokens_B1 = torch.searchsorted(cumulative_BV, uniform_B[:, None] * total_B1, right=True)
-    tokens_B1 = tokens_B1.clamp(max=logits_BV.shape[1] - 1)
-    chosen_B1 = logprobs_BV.gather(1, tokens_B1).where(total_B1.isfinite(), math.nan)
-    return list(zip(tokens_B1[:, 0].tolist(), chosen_B1[:, 0].tolist(), strict=True))
+    rows_B, side = torch.arange(len(logits_BV), device=logits_BV.device), noise_B2S.shape[2]
+    square_BSS = pad(logprobs_BV, (0, side * side - logprobs_BV.shape[1]), value=-math.inf).view(-1, side, side)
+    totals_BS = square_BSS.exp().sum(dim=1)
+    column_B = (totals_BS.log() + noise_B2S[:, 0]).argmax(dim=1)
+    line_B = (square_BSS[rows_B, :, column_B] + noise_B2S[:, 1]).argmax(dim=1)
+    chosen_B = square_BSS[rows_B, line_B, column_B].where(totals_BS.sum(dim=1).isfinite(), math.nan)
+    tokens_B = (line_B * side + column_B).clamp(max=logits_BV.shape[1] - 1)
+    return list(zip(tokens_B.tolist(), chosen_B.tolist(), strict=True))

@@ -2,13 +2,16 @@
 
 import itertools
 from collections.abc import Callable
+from textwrap import shorten
 from typing import Any
 
 from grpoflow.core.records import PASS
-from grpoflow.report.context import Report, Table
+from grpoflow.report.context import Cell, Report, Table
 from grpoflow.report.sections.curves import binned, curve
 from grpoflow.report.sql import Rows, quoted
 from grpoflow.report.wording import figure, in_order, phrase, share, title
+
+_MOST_DISAGREEMENTS = 5
 
 
 def content(report: Report) -> dict[str, Any]:
@@ -30,6 +33,7 @@ def content(report: Report) -> dict[str, Any]:
         "ties_chart": curve(report, "training-tied_groups", title("tied_groups"), rows) if rows else None,
         "correlations": _table(report, "correlations", _correlations(report, channels), _correlation),
         "judges": _table(report, "judges", _judges(report), figure),
+        "disagreements": _disagreements(report) if "train_deviation" in report.metrics else None,
     }
 
 
@@ -86,7 +90,7 @@ def _correlations(report: Report, channels: list[str]) -> Rows:
 def _judges(report: Report) -> Rows:
     """How far the training judge and embedder agree with those of evaluation, and the gain that each sees."""
     known, measures = report.measures("samples"), {}
-    for name in ("quality", "deviation"):
+    for name in ("quality", "deviation")[not report.two_judges :]:
         if {name, f"train_{name}"} <= set(known):
             measures[f"{title(name)}: correlation"] = f"nullif(corr({name}, train_{name}), 'nan')"
             for stage, column in (("training", f"train_{name}"), ("evaluation", name)):
@@ -94,3 +98,35 @@ def _judges(report: Report) -> Rows:
                 measures[f"{title(name)}: gain by the {stage} scorer"] = gain
     runs = "(SELECT arm, seed, chosen_step FROM runs WHERE chosen_step IS NOT NULL)"
     return _per_arm(report, measures, f"samples JOIN {runs} USING (arm, seed)")
+
+
+def _disagreements(report: Report) -> Table:
+    """The results' groups whose deviation the two embedders rank furthest apart, among all those of the test split."""
+    rows = report.query(
+        """WITH groups AS (
+            SELECT arm, seed, step, prompt_id, any_value(value) FILTER (metric = 'deviation') AS second,
+                any_value(value) FILTER (metric = 'train_deviation') AS own
+            FROM test_prompt_metrics JOIN runs USING (arm, seed) WHERE step = chosen_step
+            GROUP BY ALL HAVING isfinite(second + own)
+        ),
+        ranked AS (
+            SELECT *, percent_rank() OVER (ORDER BY own) AS own_rank,
+                percent_rank() OVER (ORDER BY second) AS second_rank
+            FROM groups ORDER BY abs(own_rank - second_rank) DESC, arm, seed, prompt_id LIMIT ?
+        )
+        SELECT arm, seed, prompt, own, own_rank, second, second_rank, list(completion ORDER BY sample) AS completions
+        FROM ranked JOIN test_samples USING (arm, seed, step, prompt_id)
+            JOIN (SELECT DISTINCT prompt_id, prompt FROM prompts) USING (prompt_id)
+        WHERE suite IS NULL AND own_rank <> second_rank AND deviation NOT NULL
+        GROUP BY ALL ORDER BY abs(own_rank - second_rank) DESC, arm, seed, prompt""",
+        _MOST_DISAGREEMENTS,
+    )
+    cells: list[list[Cell]] = [
+        [
+            (row["arm"], f"seed {row['seed']}"),
+            (shorten(row["prompt"], 200), "\n".join(shorten(text, 200) for text in row["completions"][:4])),
+            *((figure(row[key]), f"above {row[f'{key}_rank']:.0%}") for key in ("own", "second")),
+        ]
+        for row in rows
+    ]
+    return Table(["Arm", "Prompt and completions", "Training embedder", "Evaluation embedder"], cells, left=2)
