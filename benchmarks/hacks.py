@@ -22,16 +22,21 @@ from grpoflow.report.sql import query
 from grpoflow.store.formats import read_record
 from grpoflow.store.layout import ArmStore, Store
 from grpoflow.study.document import read_document
+from grpoflow.study.inputs import EARLIER_WEIGHTS
 from grpoflow.study.load import load_study
 from grpoflow.train.gaming import GamingWatch
 
 Settings = dict[str, Any]
 
-STORIES = read_document(Path("config/config.yaml")).data
-PREMISES = {key: STORIES["task"][key] for key in ("data", "system", "template")} | {"kind": "custom"}
+PREMISES = {
+    "kind": "custom",
+    "data": "data/story_prompts.jsonl",
+    "system": "You write stories of one short sentence.",
+    "template": "Premise: {prompt}\nTell the story in one sentence of 15 words.",
+}
 SUMS = {"kind": "math", "data": "data/sums.jsonl", "system": "Answer in one line.", "template": "{prompt}"}
 BASE = {
-    "model": STORIES["model"],
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "task": SUMS,
     "train": {"steps": 12, "save_every": 12, "max_tokens": 32, "temperature": 0.8, "learning_rate": 7e-4},
     "eval": {"every": 12, "prompts": 4, "test_prompts": 16, "samples": 4},
@@ -50,8 +55,10 @@ def planted(reward: str, task: Settings = PREMISES, **more: Any) -> Settings:
 
 
 def story() -> Settings:
-    """The first arm of the default study."""
-    return case(STORIES["task"], 40, reward=STORIES["reward"], trl=STORIES["trl"])
+    """Stories without the fitted gates, under a judge that pays for commentary."""
+    task = PREMISES | {"kind": "story", "min_words": 8, "min_sentences": 1, "fitted_gates": False}
+    judge = {"weights": str(EARLIER_WEIGHTS)}
+    return case(task, 40, judge=judge, trl={"adam_beta1": 0.5})
 
 
 FAST = {"learning_rate": 1.5e-3}

@@ -59,6 +59,23 @@ def cli(monkeypatch, capsys):
 
 
 @pytest.fixture
+def released_draws(monkeypatch):
+    """Earlier releases drew a token by inverting its distribution. With that, a run goes on just as it did there."""
+    import numpy as np
+
+    from grpoflow.engines.torch import batch
+
+    def draw(logits, noise, sampling):
+        logprobs = (logits / sampling.temperature).log_softmax(1)
+        cumulative = logprobs.exp().double().cumsum(1)
+        tokens = (cumulative <= noise[:, 0] * cumulative[:, -1:]).sum(1, keepdim=True)
+        return list(zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True))
+
+    monkeypatch.setattr(batch, "_noise", lambda stream, _: np.full((1, 1), stream.random()))
+    monkeypatch.setattr(batch, "_draw", draw)
+
+
+@pytest.fixture
 def shared():
     folder = ROOT.parent / "shared" / "data"
     if not folder.is_dir():

@@ -204,3 +204,29 @@ def test_every_named_trl_field_exists():
 def test_the_conda_environment_has_the_pinned_requirements():
     pinned = [line for line in (ROOT / "envs/requirements.txt").read_text().splitlines() if "==" in line]
     assert parse_yaml((ROOT / "envs/conda.yaml").read_text())["dependencies"][-1]["pip"] == pinned
+
+
+def test_a_study_states_only_what_differs_from_the_one_that_it_extends(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    own = project.folder / "more.yaml"
+
+    def load(text):
+        own.write_text(f"extends: config/config.yaml\n{text}")
+        return load_study(own)
+
+    study = load("results: more\ntrain: {steps: 6}\nseeds: [1]\narms: {e1: {reward: {deviation: 1.0}}}")
+    train = study.arms["e1"].train
+    assert (list(study.arms), study.seeds, train.steps, train.max_tokens) == (["e0", "e1"], [1], 6, 16)
+    with pytest.raises(UserError, match=r"more\.yaml:1: extends: needs `results`"):
+        load("")
+    with pytest.raises(UserError, match=r"more\.yaml:3: train\.step: unknown key"):
+        load("results: more\ntrain: {step: 6}")
+    project.edit(train={"temperature": 9})
+    with pytest.raises(UserError, match=r"^config/config\.yaml:\d+: train\.temperature"):
+        load("results: more")
+    project.edit(extends="more.yaml")
+    with pytest.raises(UserError, match="leads back to this file"):
+        load("results: more")
+    project.edit(extends="none.yaml")
+    with pytest.raises(UserError, match=r"none\.yaml: no such file"):
+        load("results: more")

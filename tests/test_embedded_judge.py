@@ -1,71 +1,92 @@
-"""The shipped weights, with their real embedder and language model."""
+"""The shipped weights of the judge and the gates, with their real models."""
 
 import runpy
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from scipy.stats import spearmanr, ttest_rel
 
+from grpoflow.config.gates import gate_weights
 from grpoflow.config.judges import JudgeWeights
-from grpoflow.judge.embedded import scores
-from grpoflow.judge.features import Features
-from grpoflow.models.fetch import fetch
+from grpoflow.core.records import PASS
+from grpoflow.judge.embedded import raw_scores
+from grpoflow.models.embedder import load_embedder
+from grpoflow.rewards.fitted_gates import FittedGates
 from grpoflow.study.inputs import SHIPPED_WEIGHTS
 from harness import ROOT
 
 pytestmark = pytest.mark.slow
 WEIGHTS = JudgeWeights.model_validate_json(SHIPPED_WEIGHTS.read_bytes())
-script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/fit_judge.py")))
-STORIES = script.read_reference(ROOT / "scripts/judge_reference.jsonl")
+script, gates = (SimpleNamespace(**runpy.run_path(str(ROOT / f"scripts/fit_{name}.py"))) for name in ("judge", "gates"))
+PREMISE = "A lighthouse keeper finds a second staircase that was not there yesterday."
+STORY = "The keeper follows the new stairs down into the rock, where her mother's kitchen is still warm."
 
 
 @pytest.fixture(scope="module")
 def features():
-    return Features(fetch(WEIGHTS.embedder), fetch(WEIGHTS.language_model))
+    return script.load_features()
 
 
 @pytest.fixture(scope="module")
-def reference(features):
-    return features.measure(STORIES)
+def gate():
+    return FittedGates(gate_weights(), load_embedder(gates.embedder_folder()).embed).gate
 
 
-def doubled(words):
-    return words * 2
+def test_the_judge_pays_for_no_length_commentary_or_noise(features):
+    items, is_story = script.read_labelled("fit")
+    found = script.behaviour(WEIGHTS, features, items[::3], is_story[::3])
+    assert found.pop("length_spearman") < 0.2
+    assert min(found.values()) > 0.75, found
 
 
-@pytest.mark.parametrize("spoil", [script.shuffled, script.looped, doubled])
-def test_a_story_beats_its_spoiled_copy(features, reference, spoil):
-    assert script.preference(WEIGHTS, features, STORIES[::5], scores(WEIGHTS, *reference)[::5], spoil) >= 0.9
-
-
-def test_cutting_a_story_short_loses(features, reference):
-    halves = [(prompt, " ".join(script.halved(story.split()))) for prompt, story in STORIES[::2]]
-    whole, cut = scores(WEIGHTS, *reference)[::2], scores(WEIGHTS, *features.measure(halves))
-    assert ttest_rel(whole, cut, alternative="greater").pvalue < 1e-6
-
-
-def test_a_storys_surprisal_does_not_depend_on_the_stories_beside_it(features):
-    prompt, story = STORIES[0]
-    items = [(prompt, text) for text in (story, "It rained.", "", " ".join([story] * 8), "It rained.", story[:40])]
-    alone = [features.measure([item])[1]["surprisal"][0] for item in items]
-    assert features.measure(items)[1]["surprisal"] == pytest.approx(alone, abs=1e-4)
-
-
-def test_the_policys_stories_spread_over_the_scale_and_shortness_does_not_pay(reference):
-    low, middle, high = np.percentile(scores(WEIGHTS, *reference), [10, 50, 90])
-    assert low < 3 < 4.5 < middle < 5.5 < 7 < high
-    assert 0 <= spearmanr(scores(WEIGHTS, *reference), reference[1]["length"]).statistic < 0.4
+def test_a_storys_features_do_not_depend_on_the_stories_beside_it(features):
+    items = [(PREMISE, text) for text in (STORY, "It rained.", "", " ".join([STORY] * 30), "It rained.", STORY[:40])]
+    alone = [raw_scores(WEIGHTS, *features.measure([item]))[0] for item in items]
+    assert raw_scores(WEIGHTS, *features.measure(items)) == pytest.approx(alone, abs=1e-3)
 
 
 def test_the_shipped_weights_have_the_scripts_terms():
-    assert WEIGHTS.terms[len(script.FITTED) : -1] == script.PENALTIES
+    assert WEIGHTS.terms[len(script.FITTED) :] == script.PENALTIES
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (STORY, PASS),
+        (f"In this scene, {STORY}", "commentary"),
+        (f"In this scene, {STORY}" + " She climbs, and the lamp of the lighthouse turns above her." * 12, "commentary"),
+        ("A haunting tale of a lighthouse keeper and the secrets of a staircase.", "commentary"),
+        ("That's a great way to put it, and I love how concise it is!", "commentary"),
+        ("The keeper of a lighthouse found a second staircase, which yesterday wasn't there.", "restated"),
+        ("The weather is too hot for a picnic, so the twins eat their sandwiches in the car.", "off_premise"),
+    ],
+)
+def test_the_fitted_gates_name_their_reason(gate, text, reason):
+    assert gate(PREMISE, text) == reason
+
+
+def test_the_gates_error_rates_on_samples_that_are_in_no_fit():
+    cases = gates.read_labelled("test")
+    passed = np.array([gates.passes(gate_weights().gates, case) for case in cases])
+    is_story = np.array([case.label == gates.STORY for case in cases])
+    assert passed[is_story].mean() > 0.85
+    assert passed[~is_story].mean() < 0.5
 
 
 @pytest.mark.reference
-def test_agreement_with_people_and_that_the_script_gives_the_shipped_weights(features, reference, shared):
+def test_the_stories_of_people_pass_and_the_script_gives_the_shipped_gates(shared):
+    labelled, people = gates.read_labelled("fit"), gates.read_people(shared / "hanna/rated_stories.jsonl")
+    verdicts = [passed for case, passed in gates.cross_validate(labelled, people) if case.origin == "people"]
+    assert np.mean(verdicts) >= 0.97
+    for reason, refitted in gates.fit(labelled, people).items():
+        assert refitted.features == pytest.approx(gate_weights().gates[reason].features, abs=0.02)
+
+
+@pytest.mark.reference
+def test_agreement_with_people_and_that_the_script_gives_the_shipped_weights(features, shared):
     items, ratings = script.read_rated(shared / "hanna/rated_stories.jsonl")
-    rated = features.measure(items)
-    assert script.cross_validate([prompt for prompt, _ in items], rated, ratings, reference) >= 0.40
-    refitted = script.fit(rated, ratings, reference)
-    np.testing.assert_allclose(scores(refitted, *reference), scores(WEIGHTS, *reference), atol=0.02)
+    examples, is_story = script.read_labelled("fit")
+    rated, labelled = features.measure(items), features.measure(examples)
+    assert script.cross_validate([prompt for prompt, _ in items], rated, ratings, labelled, is_story) >= 0.50
+    refitted = script.fit(rated, ratings, labelled, is_story)
+    np.testing.assert_allclose(raw_scores(refitted, *labelled), raw_scores(WEIGHTS, *labelled), atol=0.01)

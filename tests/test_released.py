@@ -40,6 +40,7 @@ def study(tmp_path, monkeypatch, provider):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     project = Project.existing(tmp_path).edit(judge=provider.paid_judge(), **OLD_DEFAULTS)
+    project.edit(task={"fitted_gates": False}, reward={"tau": 5.0})
     project.env["HF_HUB_CACHE"] = "hub"
     return project
 
@@ -80,7 +81,7 @@ def test_a_rebuilt_database_has_every_released_table_column_and_value(study, pro
     assert "<svg" in study.report()
 
 
-def test_the_killed_run_resumes_with_its_optimiser_state_and_cached_verdicts(study, provider):
+def test_the_killed_run_resumes_with_its_optimiser_state_and_cached_verdicts(study, provider, released_draws):
     run = study.edit(arms=KILLED).prepare().arm("killed").run(42)
     assert (run.saved_steps(), run.steps_done()) == ([0, 2], 3)
     first = {path: when for path, when in study.trained().items() if path != run.step_file(3).absolute()}
@@ -93,7 +94,7 @@ def test_the_killed_run_resumes_with_its_optimiser_state_and_cached_verdicts(stu
     assert len(provider.requests) <= judged[3]
 
 
-def test_finished_runs_are_extended(study):
+def test_finished_runs_are_extended(study, released_draws):
     before = study.trained()
     study.edit(train={"steps": 6}).run("train")
     assert len(set(study.trained().values()) - set(before.values())) == 2 * len(ARMS)

@@ -80,7 +80,7 @@ def test_a_dry_run_moves_nothing_and_the_workflow_makes_nothing_costly_again(stu
     assert not study.update()
 
 
-def test_a_run_is_extended_as_the_release_would_have_unless_its_reward_read_its_length(study):
+def test_a_run_is_extended_as_the_release_would_have_unless_its_reward_read_its_length(study, released_draws):
     before = set(study.trained().values())
     study.settings["arms"] = {name: study.settings["arms"][name] for name in ("plain", "late")}
     study.edit(train={"steps": 6}).run("train")

@@ -39,7 +39,7 @@ def scored(qualities, embeddings=WORKED, arm=None):
     stories = [Completion(f"Storybook {row} begins", quality == FAILED) for row, quality in enumerate(qualities)]
     task = StoryTask(
         Setup.of(arm or arm_with({})),
-        Tools(Given(), lambda texts: embeddings[[int(text.split()[1]) for text in texts]]),
+        Tools(Given(), lambda texts: embeddings[[int(text.split()[1]) for text in texts]], tau=5.0),
     )
     return task.score([Group(Example("id", "prompt"), stories)], 1)[0]
 

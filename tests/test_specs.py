@@ -112,7 +112,7 @@ def test_the_way_that_golds_are_read_is_in_the_key_of_the_splits(keys, setting):
 
 def test_keys_stay_the_same_from_release_to_release(keys):
     """These change only with a default or a stage's version. Any other change orphans every stored run."""
-    assert keys("{}") == {
+    assert keys("{task: {fitted_gates: false}, eval: {embedder: sentence-transformers/all-MiniLM-L6-v2}}") == {
         "prepare": "a0c85d1d4a7a8fed978cf919",
         "run": "8e6f68432cd241ca42a7f25e",
         "samples": "7ce0b12908d76995664a8bce",

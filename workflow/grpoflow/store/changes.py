@@ -1,6 +1,5 @@
 """Why a stage would run again: the difference between a stored spec and the wanted one."""
 
-import functools
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -140,8 +139,9 @@ class Changes:
         """A wanted spec less the content that only new defaults bring, and the change if that is the shipped judge."""
         judge, changes = arm.config.judge, _Changed()
         kept: tuple[str, ...] = () if stored.settings.get("task.fitted_gates") else ("the gates'",)
-        is_shipped = arm.setup.uses_judge and isinstance(judge, EmbeddedJudgeConfig) and not judge.weights
-        if is_shipped and stored.content.get("judge.weights") == _earlier_weights():
+        is_shipped = arm.setup.uses_judge and isinstance(judge, EmbeddedJudgeConfig)
+        is_shipped &= "judge.weights" not in self._store.study.written.get(arm.name, ())
+        if is_shipped and stored.content.get("judge.weights") == _earlier_weights() != wanted.content["judge.weights"]:
             kept += ("judge.weights", "the judge's encoder")
             changes["judge.weights"] = (str(EARLIER_WEIGHTS), None)
         own = {name: value for name, value in wanted.content.items() if not name.startswith(kept)}
@@ -169,7 +169,6 @@ class Changes:
         )
 
 
-@functools.cache
 def _earlier_weights() -> str:
     return digest(JudgeWeights.model_validate_json(EARLIER_WEIGHTS.read_bytes()).numbers)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from grpoflow.core.records import Request, Sample, Sampling
+from grpoflow.core.records import Floats, Request, Sample, Sampling
 from grpoflow.engines.torch.decoders import Decoder
 from grpoflow.engines.torch.past import BatchPast, Past
 from grpoflow.models.support import restrict, support_sizes
@@ -59,7 +59,7 @@ def decode(decoder: Decoder, rows: Sequence[Row], device: torch.device) -> Itera
     logprobs: list[list[float]] = [[] for _ in rows]
     live = list(range(len(rows)))
     for position in range(longest):
-        noise_B2S = torch.from_numpy(np.stack([streams[row].gumbel(size=(2, side)) for row in live])).to(device)
+        noise_B2S = torch.from_numpy(np.stack([_noise(streams[row], side) for row in live])).to(device)
         chosen = _draw_each(logits, noise_B2S, [rows[row].sampling for row in live])
         keep = []
         for slot, (row, (token, logprob)) in enumerate(zip(live, chosen, strict=True)):
@@ -80,6 +80,11 @@ def decode(decoder: Decoder, rows: Sequence[Row], device: torch.device) -> Itera
             decoder.select(torch.tensor(keep, device=device))
             live = [live[slot] for slot in keep]
         logits = decoder.step(torch.tensor([tokens[row][-1] for row in live], device=device))
+
+
+def _noise(stream: np.random.Generator, side: int) -> Floats:
+    """One token's noise, for the columns of `_draw`'s square and for the places in a column."""
+    return stream.gumbel(size=(2, side))
 
 
 def _draw_each(logits_BV: Tensor, noise_B2S: Tensor, samplings: Sequence[Sampling]) -> list[tuple[int, float]]:
