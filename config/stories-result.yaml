@@ -3,9 +3,10 @@
 # deviation and the shuffled control.
 extends: config/config.yaml
 results: results-finding
-seeds: [61, 62, 63, 64, 65]
+seeds: [61, 62, 63, 64]
 task: {test_data: data/story_test_prompts.jsonl}
 eval: {test_prompts: 40}
+resources: {threads: 1, runs_per_job: 6}   # two jobs at a time, of 6 GB each
 
 arms:
   dose1: {reward: {deviation: 1.0}}
