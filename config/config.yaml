@@ -13,7 +13,7 @@ task:
   system: You write stories of one short sentence.
   template: "{prompt}\nWhat happened next? Answer in one short sentence."
   max_prompt_tokens: 128
-  min_words: 8
+  min_words: 12   # a shorter sentence seldom keeps its premise and adds to it
   min_sentences: 1
 adapter: {kind: lora, rank: 16, alpha: 32}
 train:
@@ -21,7 +21,7 @@ train:
   prompts_per_step: 2
   group_size: 8
   micro_batch_size: 16
-  max_tokens: 40
+  max_tokens: 48
   temperature: 0.8
   learning_rate: 4e-4
   save_every: 14

@@ -73,7 +73,7 @@ def test_tau_is_the_api_judges_median_of_the_untrained_model_and_is_paid_for_onc
     assert found == [(5, False), (median, True), (2, False), (median, False)]
     counts = dict.fromkeys(arms, store.arm("e0").data.record["counts"])
     [planned] = [calls.count for calls in study_calls(store.study, counts) if calls.stage == "tau"]
-    assert len(provider.requests) <= planned == 2 * counts["e0"]["train"]
+    assert len(provider.requests) <= planned == 4 * counts["e0"]["train"]
 
 
 def test_a_new_shipped_judge_does_not_retrain_stored_runs_unasked(project, models, monkeypatch):

@@ -7,7 +7,7 @@ from grpoflow.config.settings import Arm
 from grpoflow.study.setups import Setup
 
 #: A judge's scale and `reward.tau` are set on so many of the untrained model's completions.
-ANCHOR_PROMPTS, ANCHOR_SAMPLES = 64, 2
+ANCHOR_PROMPTS, ANCHOR_SAMPLES = 64, 4
 
 
 def user_code(arm: Arm) -> list[tuple[str, str]]:

@@ -114,11 +114,12 @@ def _disagreements(report: Report) -> Table:
                 percent_rank() OVER (ORDER BY second) AS second_rank
             FROM groups ORDER BY abs(own_rank - second_rank) DESC, arm, seed, prompt_id LIMIT ?
         )
-        SELECT arm, seed, prompt, own, own_rank, second, second_rank, list(completion ORDER BY sample) AS completions
+        SELECT arm, seed, prompt, own, own_rank, second, second_rank, abs(own_rank - second_rank) AS gap,
+            list(completion ORDER BY sample) AS completions
         FROM ranked JOIN test_samples USING (arm, seed, step, prompt_id)
             JOIN (SELECT DISTINCT prompt_id, prompt FROM prompts) USING (prompt_id)
         WHERE suite IS NULL AND own_rank <> second_rank AND deviation NOT NULL
-        GROUP BY ALL ORDER BY abs(own_rank - second_rank) DESC, arm, seed, prompt""",
+        GROUP BY ALL ORDER BY gap DESC, arm, seed, prompt""",
         _MOST_DISAGREEMENTS,
     )
     cells: list[list[Cell]] = [
