@@ -10,7 +10,7 @@ from grpoflow.config.adapters import AnyAdapterConfig
 from grpoflow.config.comparison import Contrast, SeedRange
 from grpoflow.config.evaluation import EvalConfig, SuiteConfig
 from grpoflow.config.judges import JudgeConfig
-from grpoflow.config.settings import Arm, StudyFile
+from grpoflow.config.settings import Arm, StudyFile, TeacherConfig
 from grpoflow.config.tasks import AnyTaskConfig, FrozenConfig, HubData, SandboxConfig, TaskConfig
 from grpoflow.config.training import AdvantageConfig, TrainConfig
 
@@ -94,6 +94,7 @@ def reference() -> str:
         + table("`task.sandbox`, for `code`, `mixed` and `promptops`", SandboxConfig)
         + table("`task.frozen`, for `promptops`", FrozenConfig),
         "train": table("`train`", TrainConfig) + table("`train.advantage`", AdvantageConfig),
+        "teacher": table("`teacher`, as another model", TeacherConfig),
         "adapter": variants("adapter", AnyAdapterConfig),
         "judge": variants("judge", JudgeConfig),
         "seeds": table("`seeds`, as a range", SeedRange),

@@ -65,6 +65,7 @@ class Built:
         """The batch of step 1, ready to learn from."""
         run, batch = self.run, Batch(1)
         groups = LocalCollector().collect([run.requester.requests(batch, frozenset())])[0].groups()
+        groups = run.learner.annotate(run.algorithm.extend(batch, groups))
         return run.learner.prepare(run.algorithm.select(batch, groups, run.scorer.score(groups, 1)))
 
     def gradient(self, batch):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from grpoflow.algorithms.advantages import advantages
 from grpoflow.algorithms.averaging import token_weights
 from grpoflow.algorithms.estimators import pass_at_k
+from grpoflow.algorithms.own import OwnFunctions
 from grpoflow.algorithms.selection import Algorithm
 from grpoflow.algorithms.trial import try_own_functions
 from grpoflow.config.settings import Arm
@@ -41,7 +42,7 @@ def selected(arm, scores, batch=None, examples=None, code=""):
     rows = [Trajectory((0,) * (1 + n), (False, *[True] * n), (0.0,) * n, 0) for n in (1, 2, 3, 4)]
     examples = examples or [Example(str(index), "") for index in range(len(scores))]
     groups = [RolloutGroup(Group(example, []), rows) for example in examples]
-    return Algorithm(arm, 42, {"mine.py": code}).select(batch or Batch(1), groups, scores)
+    return Algorithm(OwnFunctions(arm, 42, {"mine.py": code})).select(batch or Batch(1), groups, scores)
 
 
 @pytest.mark.parametrize(

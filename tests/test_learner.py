@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import tiny
 from grpoflow.adapters.base import trainable
+from grpoflow.algorithms.own import OwnFunctions
 from grpoflow.core.records import Trajectory
 from grpoflow.study.passthrough import PASSED
 from grpoflow.train.learner import Learner
@@ -164,7 +165,7 @@ def test_log_probs_under_top_k_and_top_p_are_those_of_the_distribution_that_was_
 def test_a_batch_can_be_learned_from_later_by_another_learner_which_patches_no_model(moon):
     first, second = (Built(moon.edit(train={"minibatches": 2, "beta": 0.1})).stir() for _ in range(2))
     batch = first.learner.prepare(batch_of(first.trajectories()))
-    another = Learner(second.model, second.tokenizer, second.arm, 42, {}, None, True)
+    another = Learner(second.model, second.tokenizer, OwnFunctions(second.arm, 42, {}), None, True)
     assert first.learner.update(batch, 1) == another.update(pickle.loads(pickle.dumps(batch)), 1)
     assert all(map(torch.equal, first.parameters, second.parameters))
     assert not [module for module in second.model.get_base_model().modules() if "forward" in vars(module)]
@@ -259,7 +260,7 @@ def test_the_trl_keys_that_set_up_the_process(moon, monkeypatch):
     arm = moon.edit(trl={"ddp_bucket_cap_mb": 7}, resources={"processes": 2}).store.study.arms["e0"]
     monkeypatch.setattr("grpoflow.train.distributed.size", lambda: 2)
     monkeypatch.setattr("grpoflow.train.learner.DistributedDataParallel", lambda _, **options: seen.append(options))
-    Learner(built.model, built.tokenizer, arm, 42, {}, None, True)
+    Learner(built.model, built.tokenizer, OwnFunctions(arm, 42, {}), None, True)
     assert seen[-1]["bucket_cap_mb"] == 7
 
 

@@ -16,7 +16,7 @@ from harness import Project
 from stock import Built
 from tiny import PROMPTS, WORDS
 
-PAPERS = sorted(METHODS.keys() - {"sft"})
+PAPERS = sorted(METHODS.keys() - {"sft", "distill"})
 REWARD = f"""
 def right(completions, **_):
     return [float(text.partition(" ")[0] in {WORDS[:8]}) for text in completions]

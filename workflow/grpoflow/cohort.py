@@ -52,7 +52,7 @@ class Member:
         """From now until the run ends, collect what the user's code reads."""
         store, config = self.arm.store, self.arm.config
         if user_code(config):
-            starts = [self.arm.start(name, self.seed) for name in (config.init_from, config.teacher) if name]
+            starts = [self.arm.start(name, self.seed) for name in config.starts.values()]
             models = (name for name in store.study.models(self.arm.name) if Path(name).is_dir())
             covered = [store.root, store.common, *starts, *map(Path, (*store.study.code, *models))]
             watch = Watch(store.study.declared_files(config.files), store.readings.digest, covered, store.study.secrets)

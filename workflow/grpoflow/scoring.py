@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from types import SimpleNamespace
+from typing import Any
 
 from grpoflow.config.gates import gate_weights
 from grpoflow.config.tasks import PromptopsTaskConfig
@@ -50,6 +51,7 @@ def build_task(
     shared: Shared,
     steps: int | None = None,
     examples_of: Examples = _prepared_examples,
+    state: dict[Any, Any] | None = None,
 ) -> Task:
     """Its workers and engines end with `shared`. `steps` is the length of the run, or None in evaluation."""
     if scores_on_gpu(setup):
@@ -63,7 +65,7 @@ def build_task(
         checker=shared.opened(("checker", sandbox), lambda: closing(build_checker(setup.task))),
         respond=_frozen(store, setup, caller, shared),
         evaluating=steps is None,
-        rewards={name: _user_reward(store, setup, name, steps, shared) for name in setup.task.reward},
+        rewards={name: _user_reward(store, setup, name, steps, state, shared) for name in setup.task.reward},
         gate=_fitted_gate(store, setup, shared),
     )
     # Evaluation reports diversity as it was measured, so no threshold acts there.
@@ -125,9 +127,11 @@ def _fittest(groups: Sequence[Group], task: BaseTask) -> list[tuple[str, str]]:
     return [rows[index][1].for_judge(rows[index][0]) for index in order]
 
 
-def _user_reward(store: Store, setup: Setup, name: str, steps: int | None, shared: Shared) -> UserReward:
+def _user_reward(
+    store: Store, setup: Setup, name: str, steps: int | None, state: dict[Any, Any] | None, shared: Shared
+) -> UserReward:
     if is_function(name):
-        return RewardFunction(name, store.study.code, setup, steps)
+        return RewardFunction(name, store.study.code, setup, steps, state)
     from grpoflow.rewards.classifier import RewardModel
 
     model, label = model_and_label(name)

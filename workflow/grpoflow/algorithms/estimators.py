@@ -52,6 +52,11 @@ def raft(rewards_PG: Floats) -> Floats:
     return rewards_PG.copy()
 
 
+def none(rewards_PG: Floats) -> Floats:
+    """0, for an arm that learns from its teacher alone."""
+    return rewards_PG * 0
+
+
 def pass_at_k(rewards_PG: Floats, k: int) -> Floats:
     """The mean, over the subsets of k answers that hold an answer, of the subset's standardised best reward."""
 
@@ -68,5 +73,5 @@ def pass_at_k(rewards_PG: Floats, k: int) -> Floats:
 
 #: By their names in `train.advantage`. GDPO is not among them, since it needs the channels and not their sum.
 ESTIMATORS: dict[str, Callable[..., Floats]] = {
-    function.__name__: function for function in (grpo, dr_grpo, rloo, reinforce_pp, lite_ppo, maxrl, raft, pass_at_k)
+    each.__name__: each for each in (grpo, dr_grpo, rloo, reinforce_pp, lite_ppo, maxrl, raft, none, pass_at_k)
 }

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpoflow.algorithms.own import OnDemand, OwnFunctions
 from grpoflow.errors import UserError
-from grpoflow.system.usercode import call_named
 
 #: The cap on the weight that corrects for a sampler with other weights or kernels. It is TRL's default too.
 _MAX_CORRECTION = 3.0
@@ -34,10 +34,12 @@ def clipped_tokens(
     return mask.bool() & torch.where(advantages < 0, ratio < bounds[0], (advantages > 0) & (ratio > bounds[1]))
 
 
-def own_loss(target: str, code: Mapping[str, str], keywords: Mapping[str, Any]) -> Tensor:
+def own_loss(
+    own: OwnFunctions, step: int, keywords: Mapping[str, Any], of_batch: OnDemand, occasion: int = 0
+) -> Tensor:
     """Each token's loss by the user's function, and 0 outside the mask."""
-    logprobs, mask = keywords["logprobs"], keywords["mask"].bool()
-    loss = call_named(target, code, keywords)
+    target, logprobs, mask = own.target("loss_type"), keywords["logprobs"], keywords["mask"].bool()
+    loss = own.call("loss_type", step, keywords, of_batch, occasion)
     if not isinstance(loss, Tensor):
         raise UserError(f"{target} returned {loss!r:.60}, not a tensor with the loss of each token")
     if loss.shape != logprobs.shape:

@@ -1,47 +1,74 @@
-"""Calls the user's advantage and loss on a made-up batch, so that a mistake is found before a model loads."""
+"""Calls the user's functions on made-up batches, so that a mistake is found before a model loads."""
 
 import logging
 from collections.abc import Mapping
 
 import numpy as np
 
-from grpoflow.algorithms.advantages import own_advantages
+from grpoflow.algorithms.additions import ask_for_additions
+from grpoflow.algorithms.own import OwnFunctions
+from grpoflow.algorithms.selection import Algorithm
 from grpoflow.config.settings import Arm
-from grpoflow.core.records import PASS, GroupScore
+from grpoflow.core.records import PASS, Batch, Completion, Example, Group, GroupScore, RolloutGroup, Trajectory
 from grpoflow.errors import UserError
 from grpoflow.study.setups import Setup
 
 log = logging.getLogger(__name__)
 
+_LONGEST, _STEPS = 64, 4
+
 
 def try_own_functions(arm: Arm, code: Mapping[str, str]) -> None:
-    """Raise `UserError` if either function fails. Torch is imported only for a loss."""
-    for key, target, trial in (
-        ("train.advantage", arm.train.own_advantage, _try_advantage),
-        ("train.loss_type", arm.train.own_loss, _try_loss),
-    ):
-        try:
-            if target and not trial(target, arm, code):
-                log.warning("warning: %s: %s gives a gradient of zero on a made-up batch", key, target)
-        except UserError as error:
-            raise UserError(f"{key}, on a made-up batch: {error}") from error
+    """Raise `UserError` if one fails. Torch is imported only for a loss. The data's columns cannot be made up."""
+    own, moves = OwnFunctions(arm, 0, code), dict[str, bool]()
+    if not arm.train.functions or any("columns" in own.names(key) for key in arm.train.functions):
+        return
+    examples = [Example(f"{index:016x}", f"prompt {index}") for index in range(2 * arm.train.prompts_per_step)]
+    algorithm, random, key = Algorithm(own), np.random.default_rng(0), ""
+    try:
+        for step in range(1, _STEPS + 1):  # the functions share their state, so they are called in training's order
+            chosen, batch = examples[: arm.train.prompts_per_step], Batch(step, rounds=arm.train.max_refills)
+            if (key := "curriculum") in arm.train.functions:
+                ids = algorithm.choose(examples, len(chosen), batch)
+                chosen = [example for example in examples if example.id in ids]
+            if (key := "add_trajectories") in arm.train.functions:
+                ask_for_additions(own, chosen, batch)
+            key, groups = "advantage", [_group(example, arm, random) for example in chosen]
+            scores = [_score(arm, step * len(chosen) + row) for row in range(len(chosen))]
+            found = [
+                each.token_advantages or [each.advantages] for each in algorithm.select(batch, groups, scores).kept
+            ]
+            moves[key] = moves.get(key, False) or any(row.any() for rows in found for row in rows)
+            if (key := "loss_type") in arm.train.functions:
+                moves[key] = _try_loss(own)
+            key = next(iter(arm.train.functions))
+            own.end_step()
+    except UserError as error:
+        raise UserError(f"train.{key}, on a made-up batch: {error}") from error
+    for key in (key for key in arm.train.functions if not moves.get(key, True)):
+        log.warning("warning: train.%s: %s gives a gradient of zero on a made-up batch", key, own.target(key))
 
 
-def _try_advantage(target: str, arm: Arm, code: Mapping[str, str]) -> bool:
-    """Groups with one right answer, one wrong one, and, unless the arm drops tied groups, none right and all right."""
-    size, prompts = arm.train.group_size, arm.train.prompts_per_step
-    counts = [1, size - 1, *([] if arm.train.drop_tied else [0, size])]
-    names, random = dict.fromkeys([*arm.reward_weights, *Setup.of(arm).added_channels]), np.random.default_rng(0)
-    moves = False
-    for first in range(0, len(counts), prompts):
-        rewards = [(np.arange(size) < counts[(first + row) % len(counts)]).astype(np.float64) for row in range(prompts)]
-        groups = [GroupScore(dict.fromkeys(names, row), {}, [PASS] * size, {}) for row in rewards]
-        lengths = random.integers(1, Setup.of(arm).policy_tokens + 1, (prompts, size)).tolist()
-        moves |= bool(own_advantages(target, code, groups, arm.reward_weights, lengths, 1).any())
-    return moves
+def _group(example: Example, arm: Arm, random: np.random.Generator) -> RolloutGroup:
+    said, rows = [], []
+    for length in random.integers(1, min(_LONGEST, Setup.of(arm).policy_tokens) + 1, arm.train.group_size).tolist():
+        ids = tuple(random.integers(10, size=length).tolist())
+        logprobs, entropy, certainty = (tuple(random.uniform(0.1, 3, length) * sign) for sign in (-1, 1, 1))
+        said.append(Completion(" ".join(map(str, ids)), False, ids))
+        rows.append(Trajectory((0, *ids), (False, *[True] * length), logprobs, 0, entropy=entropy, certainty=certainty))
+    return RolloutGroup(Group(example, said), rows)
 
 
-def _try_loss(target: str, arm: Arm, code: Mapping[str, str]) -> bool:
+def _score(arm: Arm, turn: int) -> GroupScore:
+    """By turns a group with one right answer, with one wrong one, with none right and with all right."""
+    size = arm.train.group_size
+    rewards_G = (np.arange(size) < (1, size - 1, 0, size)[(turn - arm.train.prompts_per_step) % 4]).astype(np.float64)
+    return GroupScore(
+        dict.fromkeys([*arm.reward_weights, *Setup.of(arm).added_channels], rewards_G), {}, [PASS] * size, {}
+    )
+
+
+def _try_loss(own: OwnFunctions) -> bool:
     """Rows of several lengths, with advantages of both signs and 0, at a ratio of 1 and away from it."""
     import torch
 
@@ -49,22 +76,23 @@ def _try_loss(target: str, arm: Arm, code: Mapping[str, str]) -> bool:
 
     random = torch.Generator().manual_seed(0)
     mask = (torch.arange(7) < torch.tensor([[7], [1], [4], [2], [6]])).float()
-    moves = False
+    target, moves = own.target("loss_type"), False
     for drift in (0.0, 0.3):
         old_logprobs = -(0.5 + 3 * torch.rand(mask.shape, generator=random)) * mask
         logprobs = (old_logprobs + drift * (2 * torch.rand(mask.shape, generator=random) - 1) * mask).requires_grad_()
         entropy = torch.rand(mask.shape, generator=random).requires_grad_()
+        advantages = torch.tensor([[1.5], [-0.5], [0.0], [-1.5], [0.5]])
         keywords = {
             "logprobs": logprobs,
             "old_logprobs": old_logprobs,
-            "advantages": torch.tensor([[1.5], [-0.5], [0.0], [-1.5], [0.5]]),
+            "advantages": advantages,
             "mask": mask,
             "entropy": entropy * mask,
             "sampler_logprobs": old_logprobs.clone(),
-            "reference_logprobs": old_logprobs.clone() if arm.train.beta else None,
-            "step": 1,
+            "reference_logprobs": old_logprobs.clone() if own.arm.train.beta else None,
         }
-        loss = own_loss(target, code, keywords)
+        whole = {"entropy": entropy.detach(), "logprobs": old_logprobs, "advantages": advantages.expand_as(mask)}
+        loss = own_loss(own, 1, keywords, {f"batch_{name}": each[mask.bool()].clone for name, each in whole.items()})
         if not loss.isfinite().all():
             raise UserError(
                 f"{target} returned {'NaN' if loss.isnan().any() else 'an infinite loss'} for a token in the mask"

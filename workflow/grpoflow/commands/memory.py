@@ -17,11 +17,11 @@ _COMMON_CARDS_GB = (24, 80)
 def print_memory(store: Store) -> None:
     """A line for each arm and card. Where no card is known, only what would not fit a common one is shown."""
     arms_by_line = defaultdict(list)
-    shape_of = functools.cache(lambda model: ModelShape.read(config_file(store, model)))
+    shape_of = functools.cache(lambda *models: ModelShape.read(*(config_file(store, name) for name in models if name)))
     own_card_gb = gpus.memory_gb()
     for name, arm in store.study.arms.items():
         try:
-            shape = shape_of(arm.model)
+            shape = shape_of(arm.model, arm.teacher_model)
         except UserError as error:
             arms_by_line[f"not estimated; {error}"].append(name)
             continue

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
+
+from grpoflow.algorithms.own import OwnFunctions
 from grpoflow.algorithms.selection import Algorithm
 from grpoflow.config.tasks import TaskConfig
-from grpoflow.core.records import Completion, Example, Group, optional
+from grpoflow.core.records import Completion, Example, Group, RolloutGroup, ScoredGroup, Trajectory, optional
 from grpoflow.data.entries import read, warnings_of
 from grpoflow.data.layouts import known_columns
 from grpoflow.data.tables import read_rows
@@ -50,10 +53,11 @@ def score_file(store: Store, name: str, file: Path) -> None:
         judge = judge_of(store, setup, caller, shared)
         task = build_task(store, setup, judge, caller, shared, arm.train.steps, training_examples)
         scores = task.score(list(groups.values()), None)
-    algorithm = Algorithm(arm, store.study.seeds[0], store.study.code)
-    signals = [algorithm.signal(score, key.id, 1) for key, score in zip(groups, scores, strict=True)]
-    lengths = [[len(said.token_ids) for said in group.completions] for group in groups.values()]
-    remaining = iter(algorithm.advantages(signals, lengths, 1))
+    batch = [
+        ScoredGroup(_rollouts(group), score, np.zeros(0)) for group, score in zip(groups.values(), scores, strict=True)
+    ]
+    algorithm = Algorithm(OwnFunctions(arm, store.study.seeds[0], store.study.code))
+    remaining = (advantage for group in algorithm.with_advantages(batch, 1) for advantage in group.advantages)
     rows = {
         (key, index): {"id": key.id, **row, "advantage": optional(next(remaining))}
         for key, score in zip(groups, scores, strict=True)
@@ -67,6 +71,12 @@ def score_file(store: Store, name: str, file: Path) -> None:
                 cells | {"correct": bool(cells["correct"])} if {"correct", "correctness"} <= cells.keys() else cells
             )
         )
+
+
+def _rollouts(group: Group) -> RolloutGroup:
+    """The completions as trajectories, though nothing has sampled them."""
+    rows = [Trajectory(said.token_ids, (True,) * len(said.token_ids), None, 0) for said in group.completions]
+    return RolloutGroup(group, rows)
 
 
 def _refused(task: TaskConfig, places: dict[Example, str]) -> set[Example]:

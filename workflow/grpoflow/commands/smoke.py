@@ -12,7 +12,7 @@ from grpoflow.config.settings import LoggingConfig
 from grpoflow.errors import UserError
 from grpoflow.evaluate.sample import sample
 from grpoflow.evaluate.score import score
-from grpoflow.explain.diagnosis import History, cause_of_ties
+from grpoflow.explain.diagnosis import History, cause_of_ties, with_signal
 from grpoflow.judge.estimate import Counts, prompts_evaluated, study_prompts
 from grpoflow.models.fetch import pin
 from grpoflow.models.loading import free_memory
@@ -52,7 +52,7 @@ def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
             if reason := read_record(run.outcome)["reason"]:
                 raise UserError(f"the trial stopped: {reason}")
             trainer_gb = read_record(run.outcome)["peak_memory_gb"]
-            _warn_of_ties(run.history(run.steps))
+            _warn_of_ties(with_signal(run.history(run.steps), arm.config))
             free_memory()
             what = ("validation", run.steps)
             started = time.monotonic()
@@ -76,9 +76,9 @@ def _trial(study: Study, name: str, results: Path, paid: bool) -> Study:
     arm = study.arms[name]
     steps = _BATCHES * arm.train.iterations
     changes: dict[str, object] = {"train": arm.train.model_copy(update={"steps": steps}), "logging": LoggingConfig()}
-    evaluation = arm.eval.model_copy(update={"suites": {}, "metrics": [], "anchor": None})
+    evaluation = arm.eval.model_copy(update={"suites": {}, "metrics": {}, "anchor": None})
     changes["eval"] = evaluation
-    changes |= {key: None for key in ("init_from", "teacher") if getattr(arm, key) in study.arms}
+    changes |= {key: None for key, start in arm.starts.items() if start in study.arms}
     if study.parents(name):
         print("The trial starts from the base model, and not from another arm's result.")
     if arm.eval.suites or arm.eval.metrics:

@@ -1,10 +1,10 @@
 """The base of every block of settings."""
 
 import difflib
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 from pydantic_core import PydanticCustomError
 
 from grpoflow.config.foreign_names import pointer
@@ -48,7 +48,7 @@ class Block(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict):
+        if isinstance(data, dict) and cls.model_config["extra"] == "forbid":
             for key, value in zip(map(str, data), data.values(), strict=True):
                 if key in cls.model_fields:
                     continue
@@ -60,3 +60,22 @@ class Block(BaseModel):
                 hint = pointer(key, None if slip else value) or suggest(key, cls.model_fields)
                 raise invalid(key, f"unknown key{kind}; {hint}")
         return data
+
+
+class WithOptions(Block):
+    """A block whose further keys reach a function of the user's as keywords."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, JsonValue] = Field(init=False)
+
+    @model_validator(mode="after")
+    def _options_are_names(self) -> Self:
+        for name in (name for name in self.options if not name.isidentifier()):
+            is_slip = ":" in name
+            raise invalid(name, "YAML needs a space after the colon" if is_slip else "is no name for a keyword")
+        return self
+
+    @property
+    def options(self) -> dict[str, JsonValue]:
+        """Those keys."""
+        return dict(self.__pydantic_extra__)

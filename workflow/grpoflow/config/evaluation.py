@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from grpoflow.config.block import Block, invalid
 from grpoflow.config.engines import EngineConfig
@@ -18,7 +18,7 @@ from grpoflow.config.stages import (
 )
 from grpoflow.config.tasks import AnyTaskConfig
 from grpoflow.config.training import MAX_SAMPLES, CodeName
-from grpoflow.config.user_rewards import channel_of
+from grpoflow.config.user_rewards import by_name, channel_of
 
 #: Where a split's name is expected, this prefix and a suite's name stand for that suite's prompts.
 SUITE = "suite/"
@@ -93,9 +93,9 @@ class EvalConfig(Block):
     Unset: the first of the arms that are compared."""
     channels: Annotated[list[Literal["quality", "deviation"]], SCORE, Before([])] = []
     """Channels to measure without a weight. One that `comparison` names is added by itself if any arm has it."""
-    metrics: Annotated[list[CodeName], SCORE | BY_CONTENT] = []
+    metrics: Annotated[dict[CodeName, dict[str, JsonValue]], SCORE | BY_CONTENT] = {}
     """Functions of your own, as `file.py:function`, that score the stored samples. Each is called like a reward, and
-    its metric takes its name."""
+    its metric takes its name. `{kind: file.py:function, option: value}` gives one options."""
     suites: Annotated[dict[str, SuiteConfig], REPORT] = {}
     """Further tasks to evaluate on, by name."""
     kl: Annotated[bool, REPORT] = False
@@ -107,15 +107,17 @@ class EvalConfig(Block):
         """Only tells editors that a study gives some of a task's settings. `study/yardsticks.py` adds the others."""
         return given
 
-    @field_validator("metrics", mode="before", json_schema_input_type=str | list[str])
+    @field_validator("metrics", mode="before", json_schema_input_type=str | list[str | dict[str, Any]] | dict[str, Any])
     @classmethod
     def _one_or_several(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else given
+        return by_name(given, {})
 
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
         if len({channel_of(name).casefold() for name in self.metrics}) < len(self.metrics):
             raise invalid("metrics", "two functions have the same name, and each needs a metric of its own")
+        if any("weight" in options for options in self.metrics.values()):
+            raise invalid("metrics", "a metric has no weight, and no option may take that name")
         for name in self.suites:
             if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,59}", name) or name == "accuracy":
                 raise invalid("suites", f"a suite's name is up to 60 letters, digits and _ . -, and not {name!r:.70}")

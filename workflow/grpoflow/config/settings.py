@@ -116,6 +116,13 @@ class ResourcesConfig(Block):
         return self.nodes * self.processes
 
 
+class TeacherConfig(Block):
+    """Another pretrained model to learn from."""
+
+    model: Annotated[str, TRAIN | BY_CONTENT] = Field(min_length=1)
+    """A folder, a Hub name, or `name@revision`."""
+
+
 class Arm(Block):
     """The settings that an arm can change."""
 
@@ -127,9 +134,9 @@ class Arm(Block):
     adapter: AnyAdapterConfig = LoraAdapterConfig()
     init_from: Annotated[str | None, TRAIN | BY_CONTENT] = Field(None, min_length=1)
     """Start from a saved adapter's folder, or from the result of the arm of this name with the same seed."""
-    teacher: Annotated[str | None, TRAIN | BY_CONTENT] = Field(None, min_length=1)
-    """The policy that the KL penalty pulls towards: a saved adapter's folder, or an arm's name. Unset: the starting
-    policy."""
+    teacher: Annotated[Annotated[str, Field(min_length=1)] | TeacherConfig | None, TRAIN | BY_CONTENT] = None
+    """The policy that the KL penalty pulls towards: a saved adapter's folder, an arm's name, or `{model: NAME}` for
+    another model with the same tokenizer. Unset: the starting policy."""
     files: Annotated[list[Annotated[str, Field(min_length=1)]], SAMPLING | SCORE | BY_CONTENT] = []
     """Files and folders that your own code reads, so that editing one reruns what used it. The local modules that it
     imports are found without this."""
@@ -150,6 +157,21 @@ class Arm(Block):
     @classmethod
     def _one_or_several(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
+
+    @field_validator("teacher", mode="before", json_schema_input_type=str | TeacherConfig | None)
+    @classmethod
+    def _block_or_name(cls, given: Any) -> Any:
+        return TeacherConfig.model_validate(given) if isinstance(given, dict) else given
+
+    @property
+    def starts(self) -> dict[str, str]:
+        """The arm or the saved policy that each of `init_from` and `teacher` names."""
+        return {key: name for key in ("init_from", "teacher") if isinstance(name := getattr(self, key), str)}
+
+    @property
+    def teacher_model(self) -> str | None:
+        """The pretrained model that `teacher` names."""
+        return self.teacher.model if isinstance(self.teacher, TeacherConfig) else None
 
     @property
     def reward_weights(self) -> dict[str, float]:

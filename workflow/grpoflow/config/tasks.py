@@ -16,7 +16,14 @@ from grpoflow.config.stages import (
     SCORING,
     Before,
 )
-from grpoflow.config.user_rewards import channel_of, column_of, is_function, model_and_label, weighted_rewards
+from grpoflow.config.user_rewards import (
+    RewardOptions,
+    channel_of,
+    column_of,
+    is_function,
+    model_and_label,
+    weighted_rewards,
+)
 from grpoflow.errors import suggest
 
 _PROMPT = ("prompt", "messages", "question", "problem")
@@ -114,9 +121,10 @@ class TaskConfig(Block):
     """Let a model whose chat template has a thinking mode, such as Qwen3, think first."""
     max_prompt_tokens: Annotated[int, PREPARE] = Field(1024, ge=1)
     """Longer prompts are dropped and named, as are those that leave no room in the model's context."""
-    reward: Annotated[dict[str, float], SCORING | BY_CONTENT] = {}
+    reward: Annotated[dict[str, float | RewardOptions], SCORING | BY_CONTENT] = {}
     """Rewards of your own, beside the task's: `file.py:function` or a sequence-classification model, a list of those,
-    or a mapping from each to its weight."""
+    or a mapping from each to its weight. `{kind: file.py:function, weight: 1, option: value}` gives a function options,
+    as does `{weight: 1, option: value}` in the mapping."""
     reward_format: Annotated[Literal["auto", "messages", "text"], SCORING] = "auto"
     """How your reward functions get prompts and completions. `auto`: as messages for rows that are chats, and as text
     for other rows."""
@@ -135,7 +143,7 @@ class TaskConfig(Block):
     def _one_or_several(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
 
-    @field_validator("reward", mode="before", json_schema_input_type=str | list[str] | dict[str, float])
+    @field_validator("reward", mode="before", json_schema_input_type=str | list[str | dict[str, Any]] | dict[str, Any])
     @classmethod
     def _weighted(cls, given: Any) -> Any:
         return weighted_rewards(given)
@@ -199,7 +207,12 @@ class TaskConfig(Block):
     @property
     def reward_channels(self) -> dict[str, float]:
         """The channel and weight of each of the user's rewards."""
-        return {channel_of(name): weight for name, weight in self.reward.items()}
+        return {channel_of(name): getattr(given, "weight", given) for name, given in self.reward.items()}
+
+    def options_of(self, reward: str) -> dict[str, JsonValue]:
+        """The keywords that the study gives a reward function."""
+        given = self.reward.get(reward)
+        return given.options if isinstance(given, RewardOptions) else {}
 
     @property
     def reward_functions(self) -> list[str]:

@@ -4,20 +4,21 @@ import math
 import re
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
-from grpoflow.config.block import CODE_NAME, Block, invalid
+from grpoflow.config.block import CODE_NAME, Block, WithOptions, invalid
 from grpoflow.config.stages import (
     NOTHING,
     PREPARE,
     SAMPLING,
     TRAIN,
+    Before,
 )
 from grpoflow.errors import UserError, suggest
 
 MAX_STEPS, MAX_SAMPLES = 999_999, 100_000
 TrlLoss = Literal["grpo", "dr_grpo", "dapo", "bnpo", "cispo", "sapo"]
-Estimator = Literal["gdpo", "grpo", "dr_grpo", "rloo", "reinforce_pp", "lite_ppo", "maxrl", "pass_at_k", "raft"]
+Estimator = Literal["gdpo", "grpo", "dr_grpo", "rloo", "reinforce_pp", "lite_ppo", "maxrl", "pass_at_k", "raft", "none"]
 Averaging = Literal["tokens", "completions", "prompts", "max_tokens", "micro_batch_tokens"]
 CodeName = Annotated[str, Field(pattern=CODE_NAME)]
 
@@ -26,9 +27,12 @@ TRL_AVERAGING: dict[str, Averaging] = {
     **{"dapo": "tokens", "cispo": "tokens", "grpo": "completions", "sapo": "completions"},
     **{"dr_grpo": "max_tokens", "bnpo": "micro_batch_tokens"},
 }
+#: The settings that can name a function of the user's.
+FUNCTIONS = ("advantage", "loss_type", "curriculum", "add_trajectories")
 #: The settings that only reinforcement learning reads.
 ALGORITHM = {
-    *("advantage", "loss_type", "average_over", "epsilon", "epsilon_high", "beta"),
+    *FUNCTIONS,
+    *("average_over", "epsilon", "epsilon_high", "beta"),
     *("minibatches", "iterations", "drop_tied", "max_refills", "retire_at", "placebo", "mask_truncated", "max_lag"),
 }
 #: The settings that say how the base model is loaded, in training and in evaluation.
@@ -41,15 +45,29 @@ def _name_or_code(given: Any, names: tuple[str, ...]) -> Any:
     raise invalid("", f"{given!r:.60} is not known; {suggest(str(given), names)} (your own is file.py:function)")
 
 
-class AdvantageConfig(Block):
-    """How rewards become advantages. A name alone, as in `advantage: rloo`, stands for `{kind: rloo}`."""
+class FunctionConfig(WithOptions):
+    """A function of your own. Further keys reach it as keywords, and a name alone stands for `{kind: name}`."""
 
     AFFECTS = TRAIN
 
     kind: str
-    """`gdpo`, `grpo`, `dr_grpo`, `rloo`, `reinforce_pp`, `lite_ppo`, `maxrl`, `pass_at_k`, `raft`, or your own as
-    `file.py:function`."""
-    k: int | None = Field(None, ge=1)
+    """`file.py:function`."""
+
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _known(cls, given: Any) -> Any:
+        if isinstance(given, str) and re.fullmatch(CODE_NAME, given):
+            return given
+        raise invalid("", f"should be file.py:function; found {given!r:.60}")
+
+
+class AdvantageConfig(FunctionConfig):
+    """How rewards become advantages. A name alone, as in `advantage: rloo`, stands for `{kind: rloo}`."""
+
+    kind: str
+    """`gdpo`, `grpo`, `dr_grpo`, `rloo`, `reinforce_pp`, `lite_ppo`, `maxrl`, `pass_at_k`, `raft`, `none`, or your own
+    as `file.py:function`, which gets any further keys as keywords."""
+    k: JsonValue = None
     """The k of `pass_at_k`, which must be below `train.group_size`."""
 
     @field_validator("kind", mode="before")
@@ -58,12 +76,17 @@ class AdvantageConfig(Block):
         return _name_or_code(given, get_args(Estimator))
 
     @model_validator(mode="after")
-    def _k_is_for_pass_at_k(self) -> Self:
-        if self.kind == "pass_at_k" and not self.k:
-            raise invalid("k", "is required, as in {kind: pass_at_k, k: 4}")
-        if self.kind != "pass_at_k" and self.k:
-            raise invalid("k", "does nothing unless kind is pass_at_k")
+    def _options_fit_the_estimator(self) -> Self:
+        if self.kind == "pass_at_k" and not (type(self.k) is int and self.k > 0):
+            raise invalid("k", "is required as a whole number above 0, as in {kind: pass_at_k, k: 4}")
+        for name in self.options if self.kind in get_args(Estimator) else ():
+            if (name, self.kind) != ("k", "pass_at_k"):
+                raise invalid(name, f"does nothing with {self.kind}, which takes no such option")
         return self
+
+    @property
+    def options(self) -> dict[str, JsonValue]:
+        return super().options | ({} if self.k is None else {"k": self.k})
 
 
 class TrainConfig(Block):
@@ -105,9 +128,17 @@ class TrainConfig(Block):
     """Gradients are clipped to this norm. 0 does not clip."""
     advantage: AdvantageConfig | None = None
     """The advantage estimator, by name or as `file.py:function`. Unset: `gdpo`."""
-    loss_type: str = "dapo"
-    """TRL's `grpo`, `dr_grpo`, `dapo`, `bnpo`, `cispo` or `sapo` loss, or your own as `file.py:function`. It does not
-    change the advantage: for a paper's whole recipe, use `method`."""
+    loss_type: str | FunctionConfig = "dapo"
+    """TRL's `grpo`, `dr_grpo`, `dapo`, `bnpo`, `cispo` or `sapo` loss, or your own as `file.py:function` or as
+    `{kind: file.py:function, option: value}`. It does not change the advantage: for a whole recipe, use `method`."""
+    curriculum: Annotated[FunctionConfig | None, Before(None)] = None
+    """[A function](../docs/own-method.md#a-curriculum) that chooses each step's prompts. Unset: shuffled epochs."""
+    add_trajectories: Annotated[FunctionConfig | None, Before(None)] = None
+    """[A function](../docs/own-method.md#adding-trajectories) that adds completions to each group, from the data or
+    from earlier steps."""
+    keep_columns: Annotated[bool, NOTHING, Before(False)] = False
+    """Keep the data's other columns for those functions. It is set by itself where a `def` in the function's own file
+    names `columns`."""
     average_over: Averaging | None = None
     """What the loss is [averaged over](../docs/algorithms.md#averaging). Unset: as TRL does for `loss_type`, and
     `tokens` for your own."""
@@ -159,10 +190,22 @@ class TrainConfig(Block):
     def _named(cls, given: Any) -> Any:
         return {"kind": given} if isinstance(given, str) else given
 
-    @field_validator("loss_type", mode="before", json_schema_input_type=TrlLoss | CodeName)
+    @field_validator(
+        "curriculum", "add_trajectories", mode="before", json_schema_input_type=CodeName | FunctionConfig | None
+    )
+    @classmethod
+    def _named_function(cls, given: Any) -> Any:
+        return {"kind": given} if isinstance(given, str) else given
+
+    @field_validator("loss_type", mode="before", json_schema_input_type=TrlLoss | CodeName | FunctionConfig)
     @classmethod
     def _known_loss(cls, given: Any) -> Any:
-        return _name_or_code(given, get_args(TrlLoss))
+        if not isinstance(given, dict):
+            return given if isinstance(given, FunctionConfig) else _name_or_code(given, get_args(TrlLoss))
+        kind = _name_or_code(given.get("kind"), get_args(TrlLoss))
+        for name in given.keys() - {"kind"} if kind in get_args(TrlLoss) else ():
+            raise invalid(name, f"does nothing with {kind}; only a function of your own takes options")
+        return FunctionConfig.model_validate(given) if len(given) > 1 else kind
 
     def for_prompts(self, count: int) -> "TrainConfig":
         """These settings with `epochs` turned into `steps`, for so many training prompts."""
@@ -186,8 +229,8 @@ class TrainConfig(Block):
 
     @property
     def is_on_policy(self) -> bool:
-        """Whether each batch serves one update, so that the probability ratio is always 1."""
-        return self.iterations == self.minibatches == 1
+        """Whether each batch is the policy's own and serves one update, so that the probability ratio is always 1."""
+        return self.iterations == self.minibatches == 1 and not self.add_trajectories
 
     @property
     def estimator(self) -> str:
@@ -197,7 +240,7 @@ class TrainConfig(Block):
     @property
     def averaging(self) -> Averaging:
         """`average_over`, or its default."""
-        return self.average_over or TRL_AVERAGING.get(self.loss_type, "tokens")
+        return self.average_over or TRL_AVERAGING.get(self.loss, "tokens")
 
     @property
     def own_advantage(self) -> str | None:
@@ -207,7 +250,24 @@ class TrainConfig(Block):
     @property
     def own_loss(self) -> str | None:
         """The user's loss function, if there is one."""
-        return None if self.loss_type in TRL_AVERAGING else self.loss_type
+        return None if self.loss in TRL_AVERAGING else self.loss
+
+    @property
+    def loss(self) -> str:
+        """The kind of `loss_type`."""
+        return self.loss_type if isinstance(self.loss_type, str) else self.loss_type.kind
+
+    @property
+    def functions(self) -> dict[str, FunctionConfig]:
+        """Each function of the user's, by the setting that names it."""
+        loss = self.loss_type if isinstance(self.loss_type, FunctionConfig) else None
+        found = {
+            "advantage": self.own_advantage and self.advantage,
+            "loss_type": self.own_loss and (loss or FunctionConfig(kind=self.loss)),
+            "curriculum": self.curriculum,
+            "add_trajectories": self.add_trajectories,
+        }
+        return {key: function for key, function in found.items() if function}
 
     @property
     def kept_every(self) -> int:

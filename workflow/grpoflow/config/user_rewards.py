@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from grpoflow.config.block import CODE_NAME, invalid
+from grpoflow.config.block import CODE_NAME, WithOptions, invalid
 
 # The tables' own columns. A user's reward or logged metric of such a name gets the column `<name>_fn`.
 _TAKEN = re.compile(
@@ -40,19 +40,57 @@ def column_of(name: str) -> str:
     return f"{name}_fn" if _TAKEN.fullmatch(name) else name
 
 
+class RewardOptions(WithOptions):
+    """A reward function's weight. Further keys reach it as keywords."""
+
+    weight: float = 1.0
+
+
+def by_name(given: Any, plain: Any) -> Any:
+    """One function, a list or a mapping, as a mapping. `{kind: name, ...}` has options, and a name alone `plain`."""
+    is_one = isinstance(given, str) or (isinstance(given, dict) and "kind" in given)
+    if not isinstance(items := [given] if is_one else given, list):
+        return items
+    pairs = [
+        (item.get("kind"), {key: value for key, value in item.items() if key != "kind"})
+        if isinstance(item, dict)
+        else (item, plain)
+        for item in items
+    ]
+    if not all(isinstance(name, str) for name, _ in pairs):
+        raise invalid(
+            "", "should name each function as file.py:function, or as {kind: file.py:function, option: value}"
+        )
+    if len(dict(pairs)) < len(pairs):
+        raise invalid("", "names one twice")
+    return dict(pairs)
+
+
 def weighted_rewards(given: Any) -> Any:
-    """`task.reward` as a mapping from each reward to its weight."""
-    names = [given] if isinstance(given, str) else given
-    if not isinstance(names, list | dict) or not all(isinstance(name, str) and _is_reward(name) for name in names):
+    """`task.reward` as a mapping from each reward to its weight, or to a block of that and its options."""
+    named = by_name(given, 1.0)
+    if not isinstance(named, dict) or not all(isinstance(name, str) and _is_reward(name) for name in named):
         raise invalid(
             "",
             "should be file.py:function or a model (owner/name, or ./folder), a list of those, "
             "or a mapping from each to its weight",
         )
-    channels = [channel_of(name).casefold() for name in names]
+    channels = [channel_of(name).casefold() for name in named]
     if len(set(channels)) < len(channels):
         raise invalid("", "two rewards have the same name, and each needs a column of its own")
-    return dict.fromkeys(names, 1.0) if isinstance(names, list) else names
+    return {name: _weighted(name, value) for name, value in named.items()}
+
+
+def _weighted(name: str, given: Any) -> Any:
+    """A block without options is its weight, so that both spellings are one experiment."""
+    if isinstance(given, RewardOptions):
+        return given
+    block = given if isinstance(given, dict) else {"weight": given}
+    if type(weight := block.get("weight", 1.0)) not in (int, float):
+        raise invalid("", f"the weight of {name} should be a valid number; found {weight!r:.60}")
+    if block.keys() - {"weight"} and not is_function(name):
+        raise invalid("", f"{name} is a model, which takes no options")
+    return RewardOptions.model_validate(block) if block.keys() - {"weight"} else weight
 
 
 def _is_reward(name: str) -> bool:

@@ -42,6 +42,9 @@ class GroupScorer(Protocol):
 class BatchSelector(Protocol):
     """Estimates advantages, and decides which groups are learned from."""
 
+    def extend(self, batch: Batch, groups: Sequence[RolloutGroup]) -> list[RolloutGroup]:
+        """The groups with any trajectories that the method adds to them."""
+
     def select(self, batch: Batch, groups: Sequence[RolloutGroup], scores: Sequence[GroupScore]) -> Batch:
         """`batch` with these groups added."""
 

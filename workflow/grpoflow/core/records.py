@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from grpoflow.config.training import TrainConfig
 from grpoflow.core.episodes import Episode
 
 Floats = NDArray[np.float64]
@@ -183,6 +184,11 @@ class Trajectory:
     old_logprobs: tuple[float, ...] | None = None
     #: How many tokens `top_k` and `top_p` kept at each place under those weights.
     support_sizes: tuple[int, ...] | None = None
+    #: The entropy and the self-certainty at each place under those weights, if a function of the user's names them.
+    entropy: tuple[float, ...] | None = None
+    certainty: tuple[float, ...] | None = None
+    #: Whether `train.add_trajectories` put it into its group. `logprobs` are then those of whatever wrote it.
+    added: bool = False
 
     @classmethod
     def of_turn(cls, prompt_ids: Sequence[int], sample: Sample) -> "Trajectory":
@@ -208,6 +214,11 @@ class RolloutGroup:
     group: Group
     trajectories: list[Trajectory]
 
+    @property
+    def sampled(self) -> int:
+        """How many of them the policy has just written. Any that were added follow those."""
+        return sum(not row.added for row in self.trajectories)
+
 
 @dataclass(frozen=True)
 class ScoredGroup:
@@ -221,6 +232,8 @@ class ScoredGroup:
     dropped: bool = False
     #: Whether its prompt is to be retired.
     solved: bool = False
+    #: If the advantage has a value for each of the policy's tokens. `advantages` are then their means.
+    token_advantages: list[Floats] | None = None
 
 
 @dataclass(frozen=True)
@@ -235,6 +248,10 @@ class Batch:
     def kept(self) -> list[ScoredGroup]:
         """The groups to learn from."""
         return [group for group in self.groups if not group.dropped]
+
+    def is_full(self, train: TrainConfig) -> bool:
+        """Whether it has all its groups, or has had its last refill."""
+        return len(self.kept) == train.prompts_per_step or self.rounds > train.max_refills
 
     @property
     def solved(self) -> frozenset[str]:

@@ -105,7 +105,7 @@ def _own_metric(
         if lost := [group.example.prompt for group in groups if group.example.id not in whole]:
             raise UserError(f"{setup.task.data_name}: today's reader has no {split} prompt {lost[0]!r:.60}")
         groups = [replace(group, example=whole[group.example.id]) for group in groups]
-    function = RewardFunction(target, store.study.code, setup, None)
+    function = RewardFunction(target, store.study.code, setup.for_metrics, None)
     rows = [(said.asked(group.example), said) for group in groups for said in group.completions]
     return _of_rows(channel_of(target), function(rows, step, lambda *_: None), groups)
 

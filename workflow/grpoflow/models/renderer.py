@@ -41,6 +41,7 @@ class Renderer:
             raise source.load_error(error) from None
         self.tokenizer.chat_template = self.tokenizer.chat_template or PLAIN_TEMPLATE
         self.context: int | None = getattr(config, "max_position_embeddings", None)
+        self.vocabulary: int = config.vocab_size
 
         holders = [self.tokenizer, config]
         if (source.folder / "generation_config.json").exists():

@@ -62,13 +62,11 @@ class Resources:
         """
         wanted = _BASE_MEMORY_MB + further_mb
         if arm:
-            weights = 0
-            with suppress(Damaged):  # in a dry run, the model need not be pinned
-                weights = read_record(self._store.pin(arm.model))["bytes"] / 1e6
-            copies = (
-                16 if arm.adapter.kind == "full" else 4 * (1 + bool(arm.teacher) + bool(Setup.of(arm).frozen_model))
-            )
-            wanted = (arm.resources.memory_gb or 0) * 1000 or (wanted + copies * weights) * arm.resources.processes
+            others = bool(arm.starts.get("teacher")) + bool(Setup.of(arm).frozen_model)
+            copies = [(arm.model, 16 if arm.adapter.kind == "full" else 4 * (1 + others)), (arm.teacher_model, 4)]
+            with suppress(Damaged):  # in a dry run, the models need not be pinned
+                wanted += sum(n * read_record(self._store.pin(model))["bytes"] / 1e6 for model, n in copies if model)
+            wanted = (arm.resources.memory_gb or 0) * 1000 or wanted * arm.resources.processes
         return int(min(wanted, machine.memory_mb()) if self._workflow.local_exec else wanted)
 
     @property

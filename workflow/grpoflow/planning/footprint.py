@@ -47,7 +47,8 @@ class Footprint:
             held += 4 * self._trainable  # DDP's buckets
         if arm.train.float32_head and not self._full:
             held += 4 * shape.vocabulary * shape.hidden
-        return held + self._width * shape.parameters * (bool(arm.teacher) + bool(Setup.of(arm).frozen_model))
+        teacher = (shape.teacher or shape.parameters) * bool(arm.teacher)
+        return held + self._width * (teacher + shape.parameters * bool(Setup.of(arm).frozen_model))
 
     @property
     def update(self) -> float:

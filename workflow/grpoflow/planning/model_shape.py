@@ -1,7 +1,7 @@
 """The sizes of a decoder-only transformer, from its `config.json` alone."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,14 @@ class ModelShape:
     experts: int = 1
     active_experts: int = 1
     context: int | None = None
+    #: The parameters of the arm's teacher, where that is another model.
+    teacher: int | None = None
 
     @classmethod
-    def read(cls, file: Path) -> "ModelShape":
-        """The shape of the model whose config is in this file."""
+    def read(cls, file: Path, teacher: Path | None = None) -> "ModelShape":
+        """The shape of the model whose config is in this file. `teacher` is the config of another."""
         try:
-            return cls.of(json.loads(file.read_bytes()))
+            return replace(cls.of(json.loads(file.read_bytes())), teacher=teacher and cls.read(teacher).parameters)
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{file}: the memory planner cannot read this model's sizes ({error})") from None
 

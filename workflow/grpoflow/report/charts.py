@@ -116,10 +116,16 @@ def forest(title: str, margin: float | None, seeds: Rows | None = None) -> Spec:
     return _chart(title, layers) | {"width": _WIDTH + 30, "height": {"step": 38}}
 
 
-def sweep(title: str, setting: str, metric: str, values: Sequence[str], lines: Sequence[str], notes: Spec) -> Spec:
+def sweep(
+    title: str, setting: str, metric: str, values: Sequence[Any], lines: Sequence[str], notes: Mapping[Any, str]
+) -> Spec:
     """Each `line`'s `value` by `swept`, from `low` to `high`, with a ring round the `best` and `notes` at the foot."""
-    axis = {"labelAngle": 0 if sum(map(len, values)) < 36 else -30, "labelLimit": 0}
-    x = {"field": "swept", "type": "ordinal", "title": setting, "scale": {"domain": values}, "axis": axis}
+    axis = {"labelAngle": 0 if sum(len(str(value)) for value in values) < 36 else -30, "labelLimit": 0}
+    x: Spec = {"field": "swept", "type": "ordinal", "title": setting, "scale": {"domain": values}, "axis": axis}
+    if not isinstance(values[0], str):
+        scale = {"type": "log" if 0 < 10 * min(values) <= max(values) else "linear", "zero": False, "nice": False}
+        ticks = axis | {"values": values, "format": "~g", "labelOverlap": "greedy", "labelFlush": False}
+        x |= {"type": "quantitative", "scale": scale | {"padding": 28}, "axis": ticks}
     y = _number("value", metric, scale={"zero": False, "padding": 32})
     series = _series("line", lines, lines if len(lines) > 1 else [])
     fill = _fill("line", lines)

@@ -1,7 +1,7 @@
 """A user's own reward functions, called as TRL calls them."""
 
-import ast
 import asyncio
+import copy
 import inspect
 import json
 import math
@@ -18,7 +18,14 @@ from grpoflow.errors import UserError, suggest
 from grpoflow.models.chats import chat_of
 from grpoflow.study.setups import Setup
 from grpoflow.system.timeout import TimedOut, time_limit
-from grpoflow.system.usercode import call_with_keywords, describe_failure, load_named, user_traceback
+from grpoflow.system.usercode import (
+    call_with_keywords,
+    check_options,
+    definition_of,
+    describe_failure,
+    load_named,
+    user_traceback,
+)
 from grpoflow.system.workspace import Workspace
 
 Rows = Sequence[tuple[Example, Completion]]
@@ -49,18 +56,19 @@ def demonstration(example: Example) -> str:
 
 def check_parameters(task: TaskConfig, examples: Sequence[Example], code: Mapping[str, str]) -> None:
     """See that each plain function's parameters have columns, without running its file."""
-    for file, _, name in (target.rpartition(":") for target in task.reward_functions):
+    for target in task.reward_functions:
         given = _ALWAYS_GIVEN.union(*map(columns_of, examples), ["environments"] if task.environment else [])
-        for node in ast.parse(code[file]).body:
-            if (
-                isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-                and node.name == name
-                and not node.decorator_list
-            ):
-                for needed in node.args.args[: len(node.args.args) - len(node.args.defaults)]:
-                    if needed.arg not in {*given, *map(str.lower, given)}:
-                        cause = f"{name} takes {needed.arg!r}, which is no column of the data"
-                        raise UserError(f"{file}:{node.lineno}: {cause}; {suggest(needed.arg, given)}")
+        given |= {"state", *task.options_of(target)}
+        if (node := definition_of(target, code)) and not node.decorator_list:
+            for needed in node.args.args[: len(node.args.args) - len(node.args.defaults)]:
+                if needed.arg not in {*given, *map(str.lower, given)}:
+                    cause = f"{node.name} takes {needed.arg!r}, which is no column of the data and no option"
+                    place = f"{target.rpartition(':')[0]}:{node.lineno}"
+                    raise UserError(f"{place}: {cause}; {suggest(needed.arg, given)}")
+            if not node.args.kwarg:
+                parameters = [each.arg for each in (*node.args.args, *node.args.kwonlyargs)]
+                for name in task.options_of(target).keys() - parameters:
+                    raise UserError(f"{target} takes no option {name!r}; {suggest(name, parameters)}")
 
 
 class TrainerState:
@@ -82,13 +90,19 @@ class TrainerState:
 class RewardFunction:
     """One function. It returns None for a row to which it does not apply."""
 
-    def __init__(self, target: str, code: Mapping[str, str], setup: Setup, steps: int | None) -> None:
-        """`steps` is the length of the run in training, and None in evaluation."""
+    def __init__(
+        self, target: str, code: Mapping[str, str], setup: Setup, steps: int | None, state: dict[Any, Any] | None = None
+    ) -> None:
+        """`steps` and `state` are the run's in training. Evaluation has no length, and each call an empty state."""
         self._target, self._setup, self._steps = target, setup, steps
-        self._function = load_named(target, code)
+        self._function, self._state = load_named(target, code), state
+        self._options = setup.task.options_of(target)
 
     def __call__(self, rows: Rows, step: int | None, log_metric: Callable[[str, float], None]) -> Floats:
         """Each row's reward, with NaN for None."""
+        if self._options:
+            taken = _ALWAYS_GIVEN.union(*(columns_of(example) for example, _ in rows), ["state"])
+            check_options(self._target, self._function, self._options, taken)
         try:
             returned = self._call(rows, step, log_metric)
         except (Exception, SystemExit) as error:
@@ -152,6 +166,9 @@ class RewardFunction:
         if self._setup.task.environment:
             states = (said.episode and said.episode.attributes for _, said in rows)
             keywords["environments"] = [SimpleNamespace(**state or {}) for state in states]
+        if "state" in inspect.signature(self._function).parameters:  # a column of that name comes first
+            keywords.setdefault("state", {} if self._state is None else self._state)
+        keywords |= copy.deepcopy(self._options)
         with time_limit(self._setup.resources.reward_timeout):
             returned = call_with_keywords(self._function, keywords)
             return _LOOP.run(returned) if inspect.iscoroutine(returned) else returned

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -20,6 +19,26 @@ from grpoflow.study.setups import Setup
 UserReward = Callable[[Rows, int | None, Callable[[str, float], None]], Floats]
 
 
+class LoggedMetrics:
+    """Gathers what the user's functions pass to `log_metric`, by its column of `steps`."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._values = setup, dict[str, list[float]]()
+
+    def log(self, name: str, value: float) -> None:
+        """The `log_metric` of those functions."""
+        number = value.item() if hasattr(value, "item") else value
+        if not isinstance(name, str) or not name or not isinstance(number, numbers.Real):
+            raise TypeError(f"log_metric takes a name and a number, not {name!r:.40} and {value!r:.40}")
+        if math.isfinite(number):
+            self._values.setdefault(_logged_column(name, self._setup), []).append(float(number))
+
+    def take(self) -> dict[str, list[float]]:
+        """The values since the last call."""
+        values, self._values = self._values, {}
+        return values
+
+
 def with_user_rewards(
     setup: Setup,
     rewards: Mapping[str, UserReward],
@@ -28,17 +47,10 @@ def with_user_rewards(
     step: int | None,
 ) -> list[GroupScore]:
     """Score every completion, truncated ones too, by each of `rewards`, in one call for the whole batch."""
-    logged: dict[str, list[float]] = defaultdict(list)
-
-    def log_metric(name: str, value: float) -> None:
-        number = value.item() if hasattr(value, "item") else value
-        if not isinstance(name, str) or not name or not isinstance(number, numbers.Real):
-            raise TypeError(f"log_metric takes a name and a number, not {name!r:.40} and {value!r:.40}")
-        logged[_logged_column(name, setup)] += [float(number)] if math.isfinite(number) else []
-
+    logged = LoggedMetrics(setup)
     rows = [(said.asked(group.example), said) for group in groups for said in group.completions]
-    found = {channel_of(name): reward(rows, step, log_metric) for name, reward in rewards.items()}
-    means = {name: fmean(values) for name, values in logged.items() if values}
+    found = {channel_of(name): reward(rows, step, logged.log) for name, reward in rewards.items()}
+    means = {name: fmean(values) for name, values in logged.take().items()}
     ends = np.cumsum([len(group.completions) for group in groups])
     scores = []
     for group, score, end in zip(groups, own, ends, strict=True):

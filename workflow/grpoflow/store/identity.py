@@ -4,7 +4,7 @@ Which settings a spec holds follows from their own declarations (`config/stages.
 so that two spellings of one experiment give one spec, and puts digests in place of the names of files and models.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,10 +65,10 @@ class Specs:
         resolved = {
             "train.steps": None if train.epochs else train.steps,
             "train.advantage.kind": train.estimator.rpartition(":")[2],
-            "train.loss_type": train.loss_type.rpartition(":")[2],
+            "train.loss_type": train.loss.rpartition(":")[2],
             "train.average_over": train.averaging,
             "train.epsilon": train.epsilon or 0.2,
-            "train.epsilon_high": train.epsilon_high or (5.0 if train.loss_type == "cispo" else train.epsilon or 0.2),
+            "train.epsilon_high": train.epsilon_high or (5.0 if train.loss == "cispo" else train.epsilon or 0.2),
             # The number of processes is in no spec, so this is the size that one process would take.
             "train.micro_batch_size": micro_batch_size(arm.changed({"resources.processes": 1, "resources.nodes": 1})),
             "reward.tau": self.study.tau(setup),
@@ -77,8 +77,13 @@ class Specs:
         }
         settings |= {key: value for key, value in resolved.items() if key.removesuffix(".kind") not in without}
         settings |= _adapter(arm.adapter) | _episodes(setup) | _scoring(setup)
+        for key, function in train.functions.items():  # `_code` knows each by its name and its text
+            settings = {name: value for name, value in settings.items() if not name.startswith(f"train.{key}.")}
+            settings |= {f"train.{key}.kind": function.kind.rpartition(":")[2]} if key != "loss_type" else {}
+            settings |= _options(f"train.{key}", function.options)
         code = [(key, target) for key, target in user_code(arm) if not key.startswith("eval.")]
         content = {"model": self.model_id(arm.model), "rows": rows} | self._code(code, setup)
+        content |= {"teacher": self.model_id(arm.teacher_model)} if arm.teacher_model else {}
         data = self.data(setup)
         return Spec.of(
             "train",
@@ -142,6 +147,7 @@ class Specs:
         """The spec of the scores that one of `eval.metrics` gives."""
         code = [("eval.metrics", target)]
         settings = {"metric": channel_of(target), "task.reward_format": setup.task.reward_format}
+        settings |= _options(f"eval.metrics.{channel_of(target)}", setup.eval.metrics[target])
         content = {"samples": samples, "rows": self.data(setup.for_metrics).key} | self._code(code, setup)
         return Spec.of("score", settings, content, files=self._files(code, setup))
 
@@ -198,6 +204,11 @@ def _adapter(adapter: AdapterConfig) -> Entries:
     return settings
 
 
+def _options(prefix: str, options: Mapping[str, Any]) -> Entries:
+    """A spec leaves out what is None, but a function's own default for an option may be something else."""
+    return {f"{prefix}.{name}": "null" if value is None else value for name, value in options.items()}
+
+
 def _episodes(setup: Setup) -> Entries:
     task, env = setup.task, setup.task.environment
     if not task.has_turns:
@@ -209,6 +220,8 @@ def _episodes(setup: Setup) -> Entries:
 
 def _scoring(setup: Setup) -> Entries:
     settings: Entries = {f"task.reward.{name}": weight for name, weight in setup.task.reward_channels.items()}
+    for function in setup.task.reward_functions:
+        settings |= _options(f"task.reward.{channel_of(function)}", setup.task.options_of(function))
     if not setup.task.reward_functions:  # it then serves `eval.metrics` alone
         settings["task.reward_format"] = None
     if setup.uses_judge and isinstance(setup.judge, ApiJudgeConfig):

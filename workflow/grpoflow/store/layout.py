@@ -206,8 +206,7 @@ class ArmStore:
 
     def specs(self, seed: int) -> list[Spec]:
         """A run's spec. With `engine: auto` there is one for each engine that the hardware may give."""
-        named = {key: name for key in ("init_from", "teacher") if (name := getattr(self.config, key))}
-        starts = {key: self._start_id(name, seed) for key, name in named.items()}
+        starts = {key: self._start_id(name, seed) for key, name in self.config.starts.items()}
         return [replace(each.changed({"seed": seed}), content=each.content | starts) for each in self._specs.values()]
 
     def _start_id(self, name: str, seed: int) -> str | None:

@@ -125,10 +125,10 @@ def _as_version1(block: B, old_defaults: bool) -> B:
     """Settings as version 1 could have had them: the newer ones at their earlier values, and perhaps its defaults."""
     defaults, changes = defaults_of(block), dict[str, Any]()
     for name, value in block:
-        if isinstance(value, Block):
-            changes[name] = _as_version1(value, old_defaults)
-        elif before := declaration(type(block), name)[1]:
+        if before := declaration(type(block), name)[1]:
             changes[name] = before.value
+        elif isinstance(value, Block):
+            changes[name] = _as_version1(value, old_defaults)
         elif old_defaults and name in defaults and name not in block.model_fields_set:
             changes[name] = defaults[name]
     return block.model_copy(update=changes)
@@ -136,7 +136,7 @@ def _as_version1(block: B, old_defaults: bool) -> B:
 
 def _as_accepted(arm: Arm) -> Arm:
     """With one update on each batch, `cispo` and `sapo` are refused now. They gave the gradients of these losses."""
-    same = {"cispo": "dapo", "sapo": "grpo"}.get(arm.train.loss_type) if arm.train.is_on_policy else None
+    same = {"cispo": "dapo", "sapo": "grpo"}.get(arm.train.loss) if arm.train.is_on_policy else None
     return arm.changed({"train.loss_type": same}) if same else arm
 
 
@@ -284,7 +284,7 @@ class _Migration:
         estimators = [named, *_SPELLINGS.get(train.estimator, ())][:: 1 if train.advantage else -1]
         checkpointing = [{}, {"gradient_checkpointing": True}][:: -1 if train.gradient_checkpointing else 1]
         savings = dict.fromkeys([(train.save_every, train.keep), *sorted(self._memory.savings, key=str)])
-        starts = [self._starts(key, name, seed) for key in ("init_from", "teacher") if (name := getattr(old, key))]
+        starts = [self._starts(key, name, seed) for key, name in old.starts.items()]
         choices: list[list[Any]] = [_engines(old.engine), list(savings), estimators, checkpointing, *starts]
         for engine, saving, *parts in itertools.product(*choices):
             given = zip(("save_every", "keep"), saving, strict=True)

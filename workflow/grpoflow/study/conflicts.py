@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import cast
 
 from grpoflow.config.rewards import ADDED_CHANNELS, OWN_CHANNELS
 from grpoflow.config.settings import Arm
@@ -130,11 +131,14 @@ def _sizes(arm: Arm) -> Iterator[Conflict]:
 
 def _update(arm: Arm) -> Iterator[Conflict]:
     train = arm.train
-    if train.advantage and train.advantage.k and train.advantage.k >= train.group_size:
+    if train.estimator == "none" and not (train.own_loss or (arm.teacher and train.beta)):
+        reason = "none leaves nothing to learn from; give the arm a `teacher`, as in {model: NAME}, and a train.beta"
+        yield Conflict("train.advantage", reason)
+    if train.estimator == "pass_at_k" and train.advantage and cast("int", train.advantage.k) >= train.group_size:
         reason = f"must be below train.group_size ({train.group_size}), or every advantage is 0"
         yield Conflict("train.advantage.k", reason)
-    if train.loss_type in ("cispo", "sapo") and train.is_on_policy:
-        reason = f"{train.loss_type} gives the plain policy gradient unless a batch has minibatches or iterations"
+    if train.loss in ("cispo", "sapo") and train.is_on_policy:
+        reason = f"{train.loss} gives the plain policy gradient unless a batch has minibatches or iterations"
         yield _idle("train.loss_type", reason)
     if train.learning_rate >= _HIGH_LEARNING_RATE and train.optimizer != "sgd":
         reason = f"{train.optimizer} moves each weight by up to {train.learning_rate:g} a step, which ruins most models"
@@ -181,6 +185,7 @@ def _lag(arm: Arm) -> Iterator[Conflict]:
     obstacles = {
         "cannot be combined with iterations; use minibatches": train.iterations > 1,
         "cannot be combined with retire_at, which needs the earlier batches' scores": train.retire_at,
+        "cannot be combined with a curriculum, which needs the earlier batches' scores": train.curriculum,
         f"cannot be combined with engine.sync: {engine.sync}": engine.restarts or engine.sync == "transfer",
         "needs vLLM awake during the update, so engine.sleep must be off": engine.sleep,
         "needs engine.kind: server when a run has several processes": arm.resources.world_size > 1

@@ -37,8 +37,8 @@ def in_training(arm: Arm) -> Idle:
     """Those of the update and of batch selection."""
     train = arm.train
     for name, unclipped in (("epsilon", ("cispo", "sapo")), ("epsilon_high", ("sapo",))):
-        if train.loss_type in unclipped or train.own_loss:
-            yield f"train.{name}", f"does nothing with loss_type: {train.loss_type}"
+        if train.loss in unclipped or train.own_loss:
+            yield f"train.{name}", f"does nothing with loss_type: {train.loss}"
         elif train.is_on_policy:
             yield f"train.{name}", _ONE_UPDATE
     if train.dtype == "float32":

@@ -55,6 +55,7 @@ class Inputs:
         self._task(name, ("eval", "task"), measuring)
         for split, suite in measuring.suites.items():
             self._task(name, ("eval", "suites", split.partition("/")[2], "task"), suite)
+        self._model(name, ("teacher", "model"), arm.teacher_model)
         for key, target in user_code(arm):
             self._code(name, tuple(key.split(".")), target)
         for path in arm.files:

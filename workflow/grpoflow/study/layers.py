@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpoflow.config.settings import Arm, StudyFile
+from grpoflow.config.training import FUNCTIONS, FunctionConfig
 from grpoflow.errors import UserError, suggest
 from grpoflow.study.document import Document, KeyPath, missing_file, read_document
 from grpoflow.study.sweeps import overlay
@@ -96,8 +97,10 @@ def _in_effect(arm: Arm) -> dict[str, Any]:
     """An arm's settings, with the estimator, the averaging and the weights that the unset ones come to."""
     settings = arm.model_dump(mode="json", exclude={"method"})
     settings["reward"] |= {name: weight for name, weight in arm.reward_weights.items() if name in settings["reward"]}
-    k = arm.train.advantage and arm.train.advantage.k
-    settings["train"] |= {"advantage": arm.train.estimator, "advantage.k": k, "average_over": arm.train.averaging}
+    for key in FUNCTIONS:
+        if isinstance(block := getattr(arm.train, key), FunctionConfig):
+            settings["train"] |= {key: block.kind, **{f"{key}.{name}": each for name, each in block.options.items()}}
+    settings["train"] |= {"advantage": arm.train.estimator, "average_over": arm.train.averaging}
     return flattened(settings)
 
 

@@ -25,6 +25,7 @@ from grpoflow.study.setups import Setup
 from grpoflow.study.starts import read_starts
 from grpoflow.study.sweeps import overlay
 from grpoflow.study.yardsticks import Entrant, measured_alike, split_eval_task
+from grpoflow.system.usercode import definition_of
 
 MAX_BASES = 10
 
@@ -53,6 +54,7 @@ def load_study(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
     for name, arm in arms.items():
         check_passthrough(arm, families[name], document)
         inputs.add(families[name], arm)
+    arms = {name: _with_columns(arm, inputs.code) for name, arm in arms.items()}
     comparison = _comparison(top.comparison, arms, bool(sweeps), document)
     starts = read_starts(arms, families, document, results)
     idle = [name for name, arm in arms.items() if arm.files and not user_code(arm)]
@@ -107,6 +109,13 @@ def _with_bases(path: Path, extending: tuple[Path, ...] = ()) -> Document:
     return replace(own, data=overlay(base.data, own.data), base=base)
 
 
+def _with_columns(arm: Arm, code: Mapping[str, str]) -> Arm:
+    """The data's other columns are prepared only for an arm whose method asks for them."""
+    definitions = (definition_of(function.kind, code) for function in arm.train.functions.values())
+    named = {each.arg for found in definitions if found for each in (*found.args.args, *found.args.kwonlyargs)}
+    return arm.changed({"train.keep_columns": True}) if "columns" in named else arm
+
+
 def _comparison(
     given: ComparisonConfig, arms: dict[str, Arm], has_sweeps: bool, document: Document
 ) -> ComparisonConfig:
@@ -156,7 +165,7 @@ def _borrowed_arms(top: StudyFile, own: Arms, document: Document) -> tuple[list[
         if name not in other.arms:
             raise document.error(place, f"{other.source} has no arm {name!r}; {suggest(name, other.arms)}")
         arm, here = other.arms[name], re.sub(r"[^A-Za-z0-9_.+-]", "_", f"{other.source.stem}.{name}")
-        starts = {key: start for key in ("init_from", "teacher") if (start := getattr(arm, key)) in other.arms}
+        starts = {key: start for key, start in arm.starts.items() if start in other.arms}
         arm = arm.model_copy(update={key: borrow(other, start, place) for key, start in starts.items()})
         kept = {key: getattr(arm.eval, key) for key in ("every", "select", "engine")}
         entrant = Entrant(arm.changed({"eval": top.eval.model_copy(update=kept)}), here, own.top.eval_task)

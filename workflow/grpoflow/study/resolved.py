@@ -183,7 +183,7 @@ class Study(BaseModel):
 
     def parents(self, arm: str) -> list[str]:
         """The arms whose results an arm starts from or is taught by."""
-        return [name for name in (self.arms[arm].init_from, self.arms[arm].teacher) if name and name in self.arms]
+        return [name for name in self.arms[arm].starts.values() if name in self.arms]
 
     def for_prompts(self, counts: Mapping[str, int]) -> "Study":
         """This study with `epochs` turned into `steps`, given some arms' numbers of training prompts."""
@@ -193,9 +193,10 @@ class Study(BaseModel):
 
     def training_models(self, arm: str) -> list[str]:
         """The pretrained models that an arm trains with."""
-        return list(dict.fromkeys([self.arms[arm].model, *self.scoring_models(Setup.of(self.arms[arm]))]))
+        own = self.arms[arm]
+        return list(dict.fromkeys(filter(None, [own.model, own.teacher_model, *self.scoring_models(Setup.of(own))])))
 
     def models(self, arm: str) -> list[str]:
         """Every pretrained model that an arm uses, in training or evaluation."""
         scoring = (name for scorer in scorers_of(self.arms[arm]) for name in self.scoring_models(scorer))
-        return list(dict.fromkeys([self.arms[arm].model, *scoring, *(each.model for each in self.anchors(arm))]))
+        return list(dict.fromkeys([*self.training_models(arm), *scoring, *(each.model for each in self.anchors(arm))]))

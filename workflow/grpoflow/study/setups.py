@@ -10,7 +10,7 @@ from grpoflow.config.rewards import ADDED_CHANNELS, RewardConfig
 from grpoflow.config.settings import Arm, ResourcesConfig
 from grpoflow.config.tasks import AnyTaskConfig, PromptopsTaskConfig, StoryTaskConfig
 from grpoflow.config.training import TrainConfig
-from grpoflow.config.user_rewards import channel_of
+from grpoflow.config.user_rewards import RewardOptions, channel_of
 
 #: The settings of sampling that `eval` has as well as `train`.
 SAMPLING = {"temperature", "top_p", "top_k", "max_tokens"}
@@ -57,7 +57,7 @@ class Setup:
             resources=arm.resources,
             files=arm.files,
             max_tokens=train.max_tokens,
-            keeps_columns=bool(arm.task.reward_functions) and not arm.task.KEEPS_COLUMNS,
+            keeps_columns=bool(arm.task.reward_functions or train.keep_columns) and not arm.task.KEEPS_COLUMNS,
             keeps_demonstration=train.is_supervised,
         )
 
@@ -67,7 +67,7 @@ class Setup:
         own, task = cls.of(arm), arm.eval.task or arm.task
         reward = arm.reward.model_copy(update={name: 0.0 for name in arm.eval.channels if name not in arm.reward.given})
         own = replace(own, reward=reward, max_tokens=arm.eval.max_tokens or own.max_tokens)
-        if without_demonstration(task) == without_demonstration(arm.task):
+        if without_demonstration(task) == without_demonstration(arm.task) and not arm.train.keep_columns:
             return own
         keeps_columns = bool(task.reward_functions) and not task.KEEPS_COLUMNS
         return replace(own, task=task, keeps_columns=keeps_columns, keeps_demonstration=False)
@@ -105,7 +105,10 @@ class Setup:
     @property
     def for_metrics(self) -> "Setup":
         """The setup whose rewards are `eval.metrics`. Its rows keep their columns, and so may be prepared apart."""
-        task = self.task.model_copy(update={"reward": dict.fromkeys(self.eval.metrics, 0.0)})
+        metrics = {
+            name: RewardOptions.model_validate(given | {"weight": 0.0}) for name, given in self.eval.metrics.items()
+        }
+        task = self.task.model_copy(update={"reward": metrics})
         return replace(self, task=task, keeps_columns=not task.KEEPS_COLUMNS)
 
     @property

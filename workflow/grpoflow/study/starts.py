@@ -113,9 +113,7 @@ def read_starts(arms: dict[str, Arm], families: dict[str, str], document: Docume
     """Hash each saved policy, and refuse an `init_from` or `teacher` that does not fit its arm."""
     starts, checked = Starts(), set()
     for name, arm in arms.items():
-        for key in ("init_from", "teacher"):
-            if not (start := getattr(arm, key)):
-                continue
+        for key, start in arm.starts.items():
             try:
                 if start in arms:
                     saved = Manifest.of(arms[start], arms[start].model)
@@ -123,7 +121,9 @@ def read_starts(arms: dict[str, Arm], families: dict[str, str], document: Docume
                     saved = read_manifest(Path(start))
                     starts.add(start, saved)
                 else:
-                    raise UserError(f"{start} is neither an arm nor a folder; {suggest(start, arms)}")
+                    is_model = key == "teacher" and "/" in start
+                    hint = f"a pretrained model is {{model: {start}}}" if is_model else suggest(start, arms)
+                    raise UserError(f"{start} is neither an arm nor a folder; {hint}")
                 if (start, arm.model) not in checked:
                     checked.add((start, arm.model))
                     starts.warnings += _check_base(start, saved, arm, results)
@@ -132,7 +132,7 @@ def read_starts(arms: dict[str, Arm], families: dict[str, str], document: Docume
             except UserError as error:
                 raise document.arm_error(families[name], (key,), str(error)) from None
     try:
-        TopologicalSorter({name: {arm.init_from, arm.teacher} & arms.keys() for name, arm in arms.items()}).prepare()
+        TopologicalSorter({name: arms.keys() & arm.starts.values() for name, arm in arms.items()}).prepare()
     except CycleError as error:
         circle = error.args[1]
         raise document.error(("arms", families[circle[0]]), f"arms start from each other: {circle}") from None

@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, JsonValue
 
+from grpoflow.config.training import FUNCTIONS
+from grpoflow.config.user_rewards import by_name, is_function
 from grpoflow.study.document import Document, KeyPath
 from grpoflow.system.hashing import digest
 
@@ -28,7 +30,7 @@ def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
     """Merge `changes` into `base`, key by key. A block whose `kind` changes is replaced whole."""
     merged = dict(base)
     for key, new in changes.items():
-        old = base.get(key)
+        old, new = _as_blocks(key, base.get(key), new)
         if isinstance(old, dict) and isinstance(new, dict):
             if key == "train" and _LENGTHS & new.keys():  # each stands in place of the other
                 old = {name: value for name, value in old.items() if name not in _LENGTHS}
@@ -37,6 +39,19 @@ def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
                 new = overlay(old, new)
         merged[key] = new
     return merged
+
+
+def _as_blocks(key: str, old: Any, new: Any) -> tuple[Any, Any]:
+    """A function that is given by its name alone, or with only its weight, can still get options from above."""
+    if key in FUNCTIONS and isinstance(old, str) and isinstance(new, dict):
+        return {"kind": old}, new
+    if key == "reward" and isinstance(old, str | list) and isinstance(new, dict) and "kind" not in new:
+        if isinstance(old, str) and not any(mark in str(name) for name in new for mark in ":/"):
+            return {"kind": old}, new
+        return (by_name(old, 1.0) if all(isinstance(each, dict) for each in new.values()) else old), new
+    if is_function(str(key)) and isinstance(old, dict) != isinstance(new, dict) and old is not None:
+        return (old, {"weight": new}) if isinstance(old, dict) else ({"weight": old}, new)
+    return old, new
 
 
 def count_arms(family: str, sweeps: Mapping[KeyPath, Any], document: Document) -> int:

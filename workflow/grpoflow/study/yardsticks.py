@@ -14,7 +14,7 @@ from grpoflow.config.comparison import ComparisonConfig
 from grpoflow.config.evaluation import EMBEDDER, SECOND_EMBEDDER
 from grpoflow.config.settings import Arm
 from grpoflow.config.tasks import AnyTaskConfig, PromptopsTaskConfig
-from grpoflow.config.user_rewards import channel_of
+from grpoflow.config.user_rewards import channel_of, weighted_rewards
 from grpoflow.errors import suggest
 from grpoflow.study.conflicts import conflicts_in_evaluation
 from grpoflow.study.document import Document
@@ -120,8 +120,8 @@ def _with_deciding_rewards(task: AnyTaskConfig, arms: Sequence[Arm], comparison:
     """A reward that only some arms train on is measured in all if the comparison names it."""
     measured = {*task.channels, *(channel_of(target) for arm in arms for target in arm.eval.metrics)}
     wanted = {comparison.metric, comparison.quality_metric} - measured
-    found = {channel_of(name): name for arm in reversed(arms) for name in arm.task.reward}
-    added = {name: 0.0 for channel, name in found.items() if channel in wanted}
+    found = {channel_of(name): (name, arm.task.options_of(name)) for arm in reversed(arms) for name in arm.task.reward}
+    added = weighted_rewards({name: own | {"weight": 0.0} for key, (name, own) in found.items() if key in wanted})
     return task.model_copy(update={"reward": task.reward | added})
 
 

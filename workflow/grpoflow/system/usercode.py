@@ -1,16 +1,17 @@
 """Loads a function or class from a user's file, and says where it went wrong."""
 
+import ast
 import asyncio
 import inspect
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from grpoflow.errors import UserError
+from grpoflow.errors import UserError, suggest
 from grpoflow.system.hashing import digest
 from grpoflow.system.imports import Scope, absolute, compile_source, scope_of, user_files
 from grpoflow.system.opened import notice_named_files
@@ -38,10 +39,32 @@ def load_named(target: str, sources: Mapping[str, str]) -> Any:
     return found
 
 
+def definition_of(target: str, sources: Mapping[str, str]) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+    """The `def` at the top level of its file that `file.py:name` names, found without running the file."""
+    file, _, name = target.rpartition(":")
+    nodes = (node for node in ast.parse(sources[file]).body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
+    return {node.name: node for node in nodes}.get(name)
+
+
+def check_options(target: str, function: Callable[..., Any], options: Collection[str], taken: Collection[str]) -> None:
+    """Refuse an option that a function would never get, or that would hide one of the `taken` keywords."""
+    parameters, takes_any = _parameters(function)
+    for name in options:
+        if name in taken:
+            raise UserError(f"{target} already gets a keyword {name!r}; give the option another name")
+        if not (takes_any or name in parameters):
+            raise UserError(f"{target} takes no option {name!r}; {suggest(name, parameters.keys() - taken)}")
+
+
+def _parameters(function: Callable[..., Any]) -> tuple[Mapping[str, inspect.Parameter], bool]:
+    """A function's parameters, and whether it takes any keyword."""
+    parameters = inspect.signature(function).parameters
+    return parameters, any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+
 def call_with_keywords(function: Callable[..., Any], keywords: Mapping[str, Any]) -> Any:
     """Call a user's function with those of `keywords` that it can take, so that adding one breaks no function."""
-    parameters = inspect.signature(function).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    parameters, takes_any = _parameters(function)
     if scope := _scopes.get(id(function)):
         scope.activate()  # for the modules that it imports only when it is called
     returned = function(**{name: value for name, value in keywords.items() if takes_any or name in parameters})

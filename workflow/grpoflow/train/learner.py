@@ -6,7 +6,7 @@ tiny stand-in model and never see the policy, so they cannot patch it, and sever
 
 import copy
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +24,7 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.trainer.utils import add_fused_lm_head
 
 from grpoflow.adapters.base import trainable
+from grpoflow.algorithms.own import OnDemand, OwnFunctions
 from grpoflow.config.settings import Arm
 from grpoflow.config.training import TRL_AVERAGING
 from grpoflow.core.records import Batch, Diverged, RolloutGroup, Trajectory
@@ -35,7 +36,7 @@ from grpoflow.train import distributed
 from grpoflow.train.history import WeightHistory
 from grpoflow.train.logprobs import LogProbs, TokenScores, as_rows
 from grpoflow.train.minibatches import Row, chunks, equal_share, minibatches, weights_of
-from grpoflow.train.objective import MicroBatch, Objective, Tally, summary
+from grpoflow.train.objective import MicroBatch, Objective, Tally, batch_figures, summary
 from grpoflow.train.reference import Reference
 from grpoflow.train.sharded import ShardedOptimizer, clip_sharded_gradients, is_sharded
 
@@ -54,17 +55,21 @@ class Learner:
         self,
         model: Any,
         tokenizer: Any,
-        arm: Arm,
-        seed: int,
-        code: Mapping[str, str],
+        own: OwnFunctions,
         reference: Reference | None,
         shares_weights: bool,
     ) -> None:
         """`shares_weights` says whether the sampler uses these weights. If not, the loss corrects for it."""
-        self.model, self._arm, self._seed, self._reference = model, arm, seed, reference
+        arm, seed = own.arm, own.seed
+        self.model, self._arm, self._seed, self._own, self._reference = model, arm, seed, own, reference
+        #: What the user's functions want to know of each token, and only a pass of the policy can tell.
+        self._asked = sorted(
+            distributed.from_leader(lambda: own.names("advantage") & {"entropy", "certainty"})
+            | ({"entropy"} if "batch_entropy" in own.names("loss_type") else set())
+        )
         self._trl = TrlLoss(arm, seed, model.config, tokenizer, shares_weights)
         self.args = self._trl.args
-        self._objective = Objective(arm, code, self._trl, shares_weights)
+        self._objective = Objective(own, self._trl, shares_weights)
         self._parameters = list(trainable(model).values())
         self.optimizer = self._trl.trainer.create_optimizer(model)
         #: Only where the trainable weights themselves are sharded.
@@ -74,23 +79,29 @@ class Learner:
             self.sharded = ShardedOptimizer(self.optimizer, trainable(model), decayed)
         self._scheduler = self._trl.trainer.create_scheduler(self.args.max_steps)
         self.logprobs = _logprobs_of(model, arm, self._trl.trainer.aux_loss_enabled)
-        self._of_reference = _logprobs_of(reference.teacher, arm) if reference and reference.teacher else self.logprobs
+        self._of_reference = self.logprobs
+        if reference and reference.teacher:
+            self._of_reference = _logprobs_of(reference.teacher, arm, is_saved_policy=not arm.teacher_model)
         self.history = WeightHistory(model, arm.train.max_lag) if arm.train.max_lag else None
         self._synced: Any = self.logprobs
         if distributed.size() > 1 and not arm.resources.shard:
             bucket = self.args.ddp_bucket_cap_mb
             self._synced = DistributedDataParallel(self.logprobs, broadcast_buffers=False, bucket_cap_mb=bucket)
 
-    def with_reference(self, groups: Sequence[RolloutGroup]) -> list[RolloutGroup]:
-        """The groups with their reference log-probabilities. If some may be dropped, `prepare` does it for the rest."""
+    def annotate(self, groups: Sequence[RolloutGroup]) -> list[RolloutGroup]:
+        """The groups with what their advantages need, and with their reference log-probabilities.
+
+        If some groups may be dropped, `prepare` computes the latter for the rest.
+        """
+        if self._asked or self._arm.train.add_trajectories:
+            groups = self._with_own_pass(groups)
         return list(groups) if self._arm.train.drop_tied else self._with_reference(groups)
 
     def prepare(self, batch: Batch) -> Batch:
         """The batch with all that must be computed before its first update. Any learner can then learn from it."""
         groups = self._with_reference([group.rollouts for group in batch.kept])
-        if not self._arm.train.is_on_policy:
-            found = iter(self._without_gradient(self.logprobs, groups, ("logprobs", "support_sizes")))
-            groups = [_annotated(group, found, ("old_logprobs", "support_sizes")) for group in groups]
+        if not (self._arm.train.is_on_policy or all(group.trajectories[0].old_logprobs for group in groups)):
+            groups = self._with_own_pass(groups)
         done = iter(groups)
         return replace(batch, groups=tuple(g if g.dropped else replace(g, rollouts=next(done)) for g in batch.groups))
 
@@ -102,9 +113,12 @@ class Learner:
         updates = minibatches(batch, self._arm)
         if step != batch.step:
             torch.manual_seed(derive_seed("step", self._seed, step, distributed.rank()))
+        if distributed.size() > 1 and "state" in self._own.names("loss_type"):  # only the leader's is saved
+            self._own.memory.state = _leaders(self._own.memory.state)
+        of_batch = batch_figures(batch, self._arm)
         learning_rate, tallies, norms = self._scheduler.get_last_lr()[0], [], []
         for micro_batches in updates or [[]]:  # with every group dropped there is no gradient, and no weight moves
-            tallies += self.backward(micro_batches, step)
+            tallies += self.backward(micro_batches, step, of_batch)
             clip = clip_sharded_gradients if self.sharded else torch.nn.utils.clip_grad_norm_
             norms.append(float(clip(self._parameters, self.args.max_grad_norm or torch.inf)))
             self.optimizer.step()
@@ -116,16 +130,26 @@ class Learner:
         metrics = summary(distributed.gather(lambda: [tallies]), len(norms))
         if self.history:
             metrics |= {"logprob_gap": equal_weights_gap, "lagged_logprob_gap": metrics["logprob_gap"]}
-        return {**metrics, "grad_norm": fmean(norms), "learning_rate": learning_rate}
+        return {**self._logged(), **metrics, "grad_norm": fmean(norms), "learning_rate": learning_rate}
 
-    def backward(self, micro_batches: Sequence[Sequence[Row]], step: int) -> list[Tally]:
-        """Add the gradient of one minibatch to the parameters'."""
+    def _logged(self) -> dict[str, float]:
+        """The mean of each figure that the method's functions have logged in this step, in any process."""
+        self._own.end_step()
+        parts = distributed.gather(lambda: [self._own.logged.take()]) if self._arm.train.functions else []
+        names = dict.fromkeys(name for part in parts for name in part)
+        return {name: fmean(value for part in parts for value in part.get(name, ())) for name in names}
+
+    def backward(
+        self, micro_batches: Sequence[Sequence[Row]], step: int, of_batch: OnDemand | None = None
+    ) -> list[Tally]:
+        """Add the gradient of one minibatch to the parameters'. `of_batch` is for a loss of the user's."""
         self.model.train()
         tallies = []
         for index, rows in enumerate(micro_batches, start=1):
             waits = self._synced is not self.logprobs and index < len(micro_batches)
             with self._synced.no_sync() if waits else nullcontext():
-                loss, tally = self._objective(MicroBatch.of(rows, self._forward(rows)), len(micro_batches), step)
+                micro = MicroBatch.of(rows, self._forward(rows))
+                loss, tally = self._objective(micro, len(micro_batches), step, of_batch or {})
                 loss.backward()
             tallies.append(tally)
         if self._arm.resources.shard:
@@ -142,6 +166,7 @@ class Learner:
         """Write what resuming needs, apart from the weights."""
         torch.save((self.sharded or self.optimizer).state_dict(), folder / "optimizer.pt")
         torch.save(self._scheduler.state_dict(), folder / "scheduler.pt")
+        self._own.save(folder)
         if self.history:
             self.history.save(folder)
 
@@ -150,6 +175,7 @@ class Learner:
         state = torch.load(folder / "optimizer.pt", map_location="cpu", weights_only=True, mmap=bool(self.sharded))
         (self.sharded or self.optimizer).load_state_dict(state)
         self._scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
+        self._own.load(folder)
         if self.history:
             self.history.load(folder)
 
@@ -157,7 +183,7 @@ class Learner:
         """The first group's mean gap to the sampler under the weights that sampled it, so that lag is no part of it."""
         history.remember(batch.step - 1)
         group = batch.groups[0].rollouts
-        rows = [replace(row, support_sizes=None) for row in group.trajectories]
+        rows = [replace(row, support_sizes=None) for row in group.trajectories[: group.sampled]]
         with history.applied(rows[0].version):
             found = self._without_gradient(self.logprobs, [replace(group, trajectories=rows)], ("logprobs",))
         pairs = (zip(ours, row.logprobs or (), strict=True) for (ours,), row in zip(found, rows, strict=True))
@@ -177,6 +203,14 @@ class Learner:
             idle = self.logprobs([row.trajectory for row, flag in zip(rows, learns, strict=True) if not flag])
         live = self.logprobs([row.trajectory for row, flag in zip(rows, learns, strict=True) if flag])
         return TokenScores.merged(live, idle, learns)
+
+    def _with_own_pass(self, groups: Sequence[RolloutGroup]) -> list[RolloutGroup]:
+        """The groups with what is asked of each token, and with its old log-probability if the ratio can leave 1."""
+        stored = {} if self._arm.train.is_on_policy else {"logprobs": "old_logprobs", "support_sizes": "support_sizes"}
+        stored |= {name: name for name in self._asked}
+        found = iter(self._without_gradient(self.logprobs, groups, list(stored)))
+        done = (_annotated(group, found, list(stored.values())) for group in groups)
+        return [replace(group, trajectories=list(map(_against_its_writer, group.trajectories))) for group in done]
 
     def _with_reference(self, groups: Sequence[RolloutGroup]) -> list[RolloutGroup]:
         if not self._reference or all(group.trajectories[0].reference_logprobs for group in groups):
@@ -199,7 +233,8 @@ class Learner:
         if not rows:
             return []
         logprobs.eval()
-        passes = (logprobs(part) for part in chunks(equal_share(rows, rows[0]), micro_batch_size(self._arm)))
+        parts = chunks(equal_share(rows, rows[0]), micro_batch_size(self._arm))
+        passes = (logprobs(part, with_certainty="certainty" in names) for part in parts)
         own = [
             [tuple(each.tolist()) for each in values]
             for scores in passes
@@ -213,7 +248,18 @@ def _annotated(group: RolloutGroup, found: Any, names: Sequence[str]) -> Rollout
     return replace(group, trajectories=rows)
 
 
-def _logprobs_of(model: Any, arm: Arm, with_aux_loss: bool = False) -> LogProbs:
+def _against_its_writer(row: Trajectory) -> Trajectory:
+    """The ratio of an added trajectory is taken against whatever wrote it, or else against the policy as it is."""
+    return replace(row, logprobs=(own := row.logprobs or row.old_logprobs), old_logprobs=own) if row.added else row
+
+
+def _leaders(state: dict[Any, Any]) -> dict[Any, Any]:
+    """The leader's own dict, which its reward functions hold too, and a copy of it in the other processes."""
+    shared = distributed.from_leader(lambda: state)
+    return shared if distributed.rank() else state
+
+
+def _logprobs_of(model: Any, arm: Arm, with_aux_loss: bool = False, is_saved_policy: bool = False) -> LogProbs:
     """TRL's chunked head replaces a model's `forward`, so it is put on a shallow copy, which shares the weights."""
     if hasattr(model.get_output_embeddings(), "base_layer"):
         raise UserError(f"adapter {arm.adapter.kind} adapts the output head, which training reads directly")
@@ -225,7 +271,7 @@ def _logprobs_of(model: Any, arm: Arm, with_aux_loss: bool = False) -> LogProbs:
     chunked = copy.copy(model.get_base_model() if hasattr(model, "get_base_model") else model)
     add_fused_lm_head(chunked, train.temperature, train.float32_head, outputs=("log_probs", "entropy"))
     entropy_in_loss = bool(train.own_loss or arm.trl.get("entropy_coef"))
-    plain = arm.adapter.vllm_form == "lora" and not (arm.adapter.positions or arm.resources.shard or arm.teacher)
+    plain = arm.adapter.vllm_form == "lora" and not (arm.adapter.positions or arm.resources.shard or is_saved_policy)
     return LogProbs(model, chunked, train, with_aux_loss, entropy_in_loss, plain)
 
 
@@ -303,7 +349,7 @@ def trl_config(arm: Arm, seed: int) -> GRPOConfig:
         "seed": seed,
         "max_steps": max(train.steps, 1),
         "max_completion_length": train.max_tokens,
-        "loss_type": "dapo" if train.own_loss else train.loss_type,
+        "loss_type": "dapo" if train.own_loss else train.loss,
         "lr_scheduler_type": "constant_with_warmup" if train.schedule == "constant" else train.schedule,
         **train.model_dump(include=_SAME_NAME, exclude_none=True),
         **_OPTIMIZERS[train.optimizer],

@@ -1,5 +1,6 @@
 """The forward pass of training: from trajectories to the log-probabilities of the policy's own tokens."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,8 @@ class TokenScores:
     support_sizes: list[Tensor]
     #: A mixture of experts' load-balancing loss, for the whole pass.
     aux_loss: Tensor | None = None
+    #: If asked for, the KL divergence of the uniform distribution from each position's.
+    certainty: list[Tensor] | None = None
 
     @classmethod
     def merged(cls, first: "TokenScores", second: "TokenScores", from_first: Sequence[bool]) -> "TokenScores":
@@ -71,7 +74,7 @@ class LogProbs(torch.nn.Module):
         # Other adapters, and FSDP, may act in the model's own `forward`, which that path passes by.
         self._slices_head = is_plain_lora and self.packs and not whole and head.suits(model.get_output_embeddings())
 
-    def forward(self, rows: Sequence[Trajectory]) -> TokenScores:
+    def forward(self, rows: Sequence[Trajectory], with_certainty: bool = False) -> TokenScores:
         """Score some trajectories in one pass. Those that have `support_sizes` are renormalised over that many."""
         given = (packed if self.packs else padded)(rows, loading.device())
         scored_BT, counts = given.labels_BT != IGNORED, [row.policy_tokens for row in rows]
@@ -80,22 +83,25 @@ class LogProbs(torch.nn.Module):
         )
         few_logits = self.packs and sum(counts) * self.model.config.vocab_size <= MOST_KEPT_LOGITS
         with prompt_lengths(given.prompt_lengths), loading.mixed_precision(self._train):
-            if self._slices_head:
+            if self._slices_head and not with_certainty:
                 hidden_NE = self.model.get_decoder()(**arguments).last_hidden_state[scored_BT]
                 layer, labels_N = self.model.get_output_embeddings(), given.labels_BT[scored_BT]
                 logprobs_N, entropy_N = head.head_logprobs(hidden_NE, layer, labels_N, self._train.temperature)
                 values: tuple[Tensor, ...] = (logprobs_N, logprobs_N, entropy_N, torch.zeros_like(labels_N))
-            elif few_logits or self._filters:  # top-k and top-p need each position's whole distribution
+            elif few_logits or self._filters or with_certainty:  # the last two need each position's whole distribution
                 output = self.model(**arguments, logits_to_keep=scored_BT.any(dim=0).nonzero()[:, 0])
-                values = self._from_logits(output.logits, given, rows)
+                values = self._from_logits(output.logits, given, rows, with_certainty)
             else:
                 output = self._chunked[0](**arguments, shift_labels=given.labels_BT, fused_lm_head=True)
                 logprobs_N = output.log_probs[scored_BT]
                 values = (logprobs_N, logprobs_N, output.entropy[scored_BT], torch.zeros_like(logprobs_N))
-        logprobs, unfiltered, entropy, sizes = (list(value_N.split(counts)) for value_N in values)
-        return TokenScores(logprobs, unfiltered, entropy, sizes, output.aux_loss if self._with_aux_loss else None)
+        logprobs, unfiltered, entropy, sizes, *certainty = (list(value_N.split(counts)) for value_N in values)
+        aux_loss = output.aux_loss if self._with_aux_loss else None
+        return TokenScores(logprobs, unfiltered, entropy, sizes, aux_loss, *certainty)
 
-    def _from_logits(self, logits_BTV: Tensor, given: ModelInput, rows: Sequence[Trajectory]) -> tuple[Tensor, ...]:
+    def _from_logits(
+        self, logits_BTV: Tensor, given: ModelInput, rows: Sequence[Trajectory], with_certainty: bool
+    ) -> tuple[Tensor, ...]:
         scored_BT = given.labels_BT != IGNORED
         labels_N = given.labels_BT[scored_BT]
         logits_NV = logits_BTV.squeeze(0) if len(logits_BTV) == 1 else logits_BTV[scored_BT[:, scored_BT.any(dim=0)]]
@@ -105,11 +111,12 @@ class LogProbs(torch.nn.Module):
             # The entropy's gradient would keep a second copy of the logits until the backward pass.
             source_NV = logprobs_NV if self._entropy_in_loss else logprobs_NV.detach()
             entropy_N = -torch.linalg.vecdot(source_NV.exp(), source_NV)
+            certainty = [-logprobs_NV.mean(dim=1) - math.log(logprobs_NV.shape[1])] if with_certainty else []
         if not self._filters:
-            return unfiltered_N, unfiltered_N, entropy_N, torch.zeros_like(labels_N)
+            return unfiltered_N, unfiltered_N, entropy_N, torch.zeros_like(labels_N), *certainty
         if rows[0].support_sizes is None:
             sizes_N = support_sizes(logprobs_NV, self._train.top_p, self._train.top_k)
         else:
             sizes_N = labels_N.new_tensor([size for row in rows for size in row.support_sizes or ()])
         logprobs_N = restrict(logprobs_NV, sizes_N, labels_N).gather(1, labels_N[:, None])[:, 0]
-        return logprobs_N, unfiltered_N, entropy_N, sizes_N
+        return logprobs_N, unfiltered_N, entropy_N, sizes_N, *certainty

@@ -14,7 +14,8 @@ def train_in_lockstep(cohort: Sequence[TrainingRun], collector: Collector) -> No
         for run, own in zip(runs, collected, strict=True):
             with run.working(own.seconds) as timed:  # whatever stops one run leaves the others going
                 with timed("reference"):  # before scoring, so that it runs while the judge's verdicts are awaited
-                    groups = run.learner.with_reference(own.groups())
+                    groups = run.algorithm.extend(run.batch, own.groups())  # a method may add trajectories
+                    groups = run.learner.annotate(groups)  # the reference's log-probabilities, and entropies if asked
                 with timed("reward"):
                     scores = run.scorer.score(groups, run.batch.step)  # channels, judge, gates
                     batch = run.algorithm.select(run.batch, groups, scores)  # advantages; tied groups may be dropped

@@ -32,6 +32,13 @@ class Row:
     tokens: int
     #: What each of its tokens' losses is multiplied by in this process's sum.
     weight: float = 0.0
+    #: If the advantage has a value for each token. `advantage` is then their mean.
+    token_advantages: tuple[float, ...] | None = None
+
+    @property
+    def by_token(self) -> Sequence[float]:
+        """The advantage of each of the policy's tokens."""
+        return self.token_advantages or [self.advantage] * self.trajectory.policy_tokens
 
 
 def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
@@ -44,16 +51,24 @@ def equal_share(items: Sequence[T], filler: T) -> Sequence[T]:
     return distributed.own_share([*items, *[filler] * (-len(items) % distributed.size())])
 
 
-def minibatches(batch: Batch, arm: Arm) -> list[list[Sequence[Row]]]:
-    """This process's micro-batches for each of the batch's updates. Ties in length are broken by torch's generator."""
+def rows_of(batch: Batch, arm: Arm) -> list[Row]:
+    """The rows of the groups that are learned from, without their weights."""
     rows = []
     for index, group in enumerate(batch.kept):
-        for trajectory, advantage in zip(group.rollouts.trajectories, group.advantages, strict=True):
+        for place, (trajectory, advantage) in enumerate(
+            zip(group.rollouts.trajectories, group.advantages, strict=True)
+        ):
             judged = not np.isnan(advantage)
             counts = judged and not (trajectory.truncated and arm.train.mask_truncated)
-            rows.append(
-                Row(trajectory, float(advantage) if judged else 0.0, index, judged, trajectory.policy_tokens * counts)
-            )
+            row = Row(trajectory, float(advantage) if judged else 0.0, index, judged, trajectory.policy_tokens * counts)
+            by_token = tuple(np.nan_to_num(group.token_advantages[place]).tolist()) if group.token_advantages else None
+            rows.append(replace(row, token_advantages=by_token) if by_token else row)
+    return rows
+
+
+def minibatches(batch: Batch, arm: Arm) -> list[list[Sequence[Row]]]:
+    """This process's micro-batches for each of the batch's updates. Ties in length are broken by torch's generator."""
+    rows = rows_of(batch, arm)
     count = arm.train.minibatches
     parts = (rows[len(rows) * index // count : len(rows) * (index + 1) // count] for index in range(count))
     return [_micro_batches(part, arm) for part in parts if part]

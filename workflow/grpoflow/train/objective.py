@@ -1,6 +1,7 @@
 """A micro-batch's whole loss, and the sums from which a step's metrics are made."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,10 +9,13 @@ import torch
 from torch import Tensor
 
 from grpoflow.algorithms.losses import clipped_tokens, kl_penalty, own_loss, sampler_correction
+from grpoflow.algorithms.own import OnDemand, OwnFunctions
 from grpoflow.config.settings import Arm
-from grpoflow.core.records import mean_of
+from grpoflow.core.records import Batch, mean_of
+from grpoflow.models import loading
+from grpoflow.system.hashing import derive_seed
 from grpoflow.train.logprobs import TokenScores, as_rows
-from grpoflow.train.minibatches import Row
+from grpoflow.train.minibatches import Row, rows_of
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,9 @@ class MicroBatch:
     reference_logprobs: Tensor | None
     #: 1 for each token in the loss.
     mask: Tensor
-    #: These two are [rows, 1].
+    #: [rows, 1], unless there is one for each token.
     advantages: Tensor
+    #: [rows, 1].
     weights: Tensor
     aux_loss: Tensor | None
 
@@ -46,6 +51,8 @@ class MicroBatch:
         tokens, advantages, weights = as_rows([[row.tokens, row.advantage, row.weight] for row in rows], device).split(
             1, 1
         )
+        if rows[0].token_advantages:
+            advantages = as_rows([row.by_token for row in rows], device)
         return cls(
             rows=rows,
             logprobs=logprobs,
@@ -87,20 +94,22 @@ class LibraryLoss(Protocol):
 class Objective:
     """The policy term, which is TRL's or the user's, plus the KL term, under the arm's averaging."""
 
-    def __init__(self, arm: Arm, code: Mapping[str, str], library: LibraryLoss, shares_weights: bool) -> None:
-        self._train, self._code, self._library, self._shares_weights = arm.train, code, library, shares_weights
+    def __init__(self, own: OwnFunctions, library: LibraryLoss, shares_weights: bool) -> None:
+        self._train, self._own, self._library, self._shares_weights = own.arm.train, own, library, shares_weights
 
     def has_gradient(self, row: Row) -> bool:
         """Whether a row can move the weights. Only TRL's losses are known to vanish with the advantage."""
-        return bool(row.tokens and (row.advantage or self._train.beta or self._train.own_loss))
+        return bool(
+            row.tokens and (any(row.token_advantages or [row.advantage]) or self._train.beta or self._train.own_loss)
+        )
 
-    def __call__(self, micro: MicroBatch, accumulation: int, step: int) -> tuple[Tensor, Tally]:
+    def __call__(self, micro: MicroBatch, accumulation: int, step: int, of_batch: OnDemand) -> tuple[Tensor, Tally]:
         """The micro-batch's part of the loss of an update that has `accumulation` micro-batches in this process."""
         target = self._train.own_loss
         # Dividing afterwards leaves the weights as they are, and averages the entropy bonus and the router loss.
         loss = self._library(micro, micro.weights * (0 if target else accumulation)) / accumulation
         if target and micro.mask.any():
-            loss = loss + self._own_term(target, micro, step)
+            loss = loss + self._own_term(micro, step, of_batch)
         kl = None
         if micro.reference_logprobs is not None:
             kl = kl_penalty(micro.unfiltered_logprobs, micro.reference_logprobs) * micro.mask
@@ -109,12 +118,17 @@ class Objective:
             loss = loss + self._train.beta * (kl * micro.weights).sum()
         return loss, self._tally(micro, loss, kl)
 
-    def _own_term(self, target: str, micro: MicroBatch, step: int) -> Tensor:
+    def _own_term(self, micro: MicroBatch, step: int, of_batch: OnDemand) -> Tensor:
         """The function gets only the rows in the loss, so that it can divide by each row's `mask.sum()`."""
         rows_R = micro.mask.any(dim=1)
         names = ("logprobs", "old_logprobs", "advantages", "mask", "entropy", "sampler_logprobs", "reference_logprobs")
         tensors = {name: None if getattr(micro, name) is None else getattr(micro, name)[rows_R] for name in names}
-        losses = own_loss(target, self._code, {**tensors, "step": step})
+        occasion = (
+            derive_seed([row.trajectory.token_ids for row in micro.rows])
+            if "rng" in self._own.names("loss_type")
+            else 0
+        )
+        losses = own_loss(self._own, step, tensors, of_batch, occasion)
         if not self._shares_weights:
             losses = losses * sampler_correction(micro.old_logprobs, micro.sampler_logprobs)[rows_R]
         return (losses * micro.weights[rows_R]).sum()
@@ -134,8 +148,25 @@ class Objective:
             kl=None if kl is None else float(kl.sum()),
             clipped=clipped,
             gap=float((micro.old_logprobs - micro.sampler_logprobs).abs().sum()),
-            gap_tokens=sum(len(row.trajectory.logprobs or ()) for row in micro.rows),
+            gap_tokens=sum(len(row.trajectory.logprobs or ()) for row in micro.rows if not row.trajectory.added),
         )
+
+
+def batch_figures(batch: Batch, arm: Arm) -> OnDemand:
+    """For a loss of the user's, a value for each token in the whole batch's loss, as it was before the first update."""
+
+    def flat(values: Callable[[Row], Sequence[float] | None]) -> Callable[[], Tensor]:
+        def compute() -> Tensor:
+            found = [value for row in rows_of(batch, arm) if row.tokens for value in values(row) or ()]
+            return torch.tensor(found, dtype=torch.float32, device=loading.device())
+
+        return functools.cache(compute)
+
+    return {
+        "batch_entropy": flat(lambda row: row.trajectory.entropy),
+        "batch_logprobs": flat(lambda row: row.trajectory.old_logprobs or row.trajectory.logprobs),
+        "batch_advantages": flat(lambda row: row.by_token),
+    }
 
 
 def summary(by_process: Sequence[Sequence[Tally]], updates: int) -> dict[str, float | None]:

@@ -62,12 +62,16 @@ def load_for_training(arm: ArmStore, seed: int, shared: Shared) -> LoadedPolicy:
     _set_precision(model, config.train)
     if config.train.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    teacher = load_policy(arm.start(config.teacher, seed), config.train, source) if config.teacher else None
-    for name in {config.init_from, config.teacher} & arm.store.study.starts.keys():
-        if folder_digest(Path(str(name))) != arm.store.study.data_digests[str(name)]:
-            raise changed_error(str(name))
-    if teacher and len(teacher.get_input_embeddings().weight) != len(model.get_input_embeddings().weight):
-        raise UserError(f"teacher: {config.teacher} has another vocabulary than {config.model}")
+    teacher = None
+    if config.teacher_model:  # the train stage has compared the tokenizers
+        teacher = loading.load_causal_lm(locate(arm.store, config.teacher_model), config.train).requires_grad_(False)
+    elif "teacher" in config.starts:
+        teacher = load_policy(arm.start(config.starts["teacher"], seed), config.train, source)
+        if len(teacher.get_input_embeddings().weight) != len(model.get_input_embeddings().weight):
+            raise UserError(f"teacher: {config.teacher} has another vocabulary than {config.model}")
+    for name in arm.store.study.starts.keys() & config.starts.values():
+        if folder_digest(Path(name)) != arm.store.study.data_digests[name]:
+            raise changed_error(name)
     if config.train.beta and not teacher and whole is not model:  # FSDP's weights cannot be swapped for a pass
         teacher = copy.deepcopy(whole).requires_grad_(False)
         distributed.shard(teacher)

@@ -13,6 +13,7 @@ import torch
 
 from grpoflow import __version__
 from grpoflow.adapters.base import trainable
+from grpoflow.algorithms.own import OwnFunctions
 from grpoflow.algorithms.selection import Algorithm, Imitation
 from grpoflow.cohort import Member
 from grpoflow.config.settings import Arm
@@ -78,18 +79,22 @@ class TrainingRun:
         self._hardware = _hardware(arm.config)
         self._start = start = from_leader(lambda: arm.resume(seed))
         self.config = config = _planned(arm, arm.config.changed({"engine": arm.engine(self._stored)}), shared)
-        train, code, task = config.train, arm.store.study.code, None
+        train, task = config.train, None
+        own = OwnFunctions(config, seed, arm.store.study.code)
         require_compiler()
         if config.engine.starts_vllm and not train.is_supervised:
             require_compiler(require_vllm(config.engine))
         if not (distributed.rank() or train.is_supervised):
-            task = build_task(arm.store, arm.setup, judge, Caller("train", arm.name, seed), shared, train.steps)
+            caller = Caller("train", arm.name, seed)
+            task = build_task(arm.store, arm.setup, judge, caller, shared, train.steps, state=own.memory.state)
         examples = _training_examples(arm)
-        self.schedule = PromptSchedule(examples, seed, train)
         self.policy = policy = load_for_training(arm, seed, shared)
+        algorithm = on_leader(lambda: Algorithm(own, policy.renderer))
+        self.algorithm: BatchSelector = Imitation() if train.is_supervised else algorithm
+        self.schedule = PromptSchedule(examples, seed, train, algorithm.choose if train.curriculum else None)
         shares_weights = (config.engine.in_process and not train.max_lag) or train.is_supervised
         tokenizer = policy.renderer.tokenizer
-        self.learner = learner = Learner(policy.model, tokenizer, config, seed, code, policy.reference, shares_weights)
+        self.learner = learner = Learner(policy.model, tokenizer, own, policy.reference, shares_weights)
         if learner.logprobs.packs and not config.resources.shard:
             use_onednn(policy.model)
         log.info("training by the %s path", "packed" if learner.logprobs.packs else "general")
@@ -100,9 +105,6 @@ class TrainingRun:
             learner.load_state(self._stored.trainer_state(start))
         self.requester = Requester(member, config, policy, self.schedule, task, learner.history, shared)
         self.scorer: GroupScorer = on_leader(lambda: Scorer(task))
-        self.algorithm: BatchSelector = on_leader(
-            lambda: Imitation() if train.is_supervised else Algorithm(config, seed, code)
-        )
         self.monitor: StepRecorder = on_leader(lambda: self._monitor(deadline, examples))
         if learner.sharded:
             self.monitor = GatheringMonitor(self.monitor, config, learner.sharded, policy.model, policy.whole)
@@ -229,7 +231,8 @@ def _planned(arm: ArmStore, config: Arm, shared: Shared) -> Arm:
         return config
     source, kind = locate(arm.store, config.model), config.engine.kind
     try:
-        shape = ModelShape.read(source.folder / "config.json")
+        teacher = locate(arm.store, config.teacher_model).folder / "config.json" if config.teacher_model else None
+        shape = ModelShape.read(source.folder / "config.json", teacher)
     except UserError as error:
         log.warning("warning: %s, so the run's memory is not planned", error)
         return config

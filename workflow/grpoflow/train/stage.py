@@ -98,8 +98,8 @@ def _take_up(member: Member, shared: Shared) -> Judge | None:
     check_data(arm)
     arm.data.arrow.require(Check.CHANGED)
     _watch(member)
-    for target in filter(None, (arm.config.train.own_advantage, arm.config.train.own_loss)):
-        load_named(target, study.code)
+    for function in arm.config.train.functions.values():
+        load_named(function.kind, study.code)
     if arm.config.resources.world_size == 1:  # otherwise each worker checks its own GPU
         _require_gpu(arm)
     if judge := _judge(member, shared):
@@ -194,11 +194,27 @@ def check_data(arm: ArmStore) -> None:
             Host(arm.store.study, setup).close()
     if config.train.is_supervised and "train.max_tokens" not in arm.store.study.written.get(arm.name, ()):
         _refuse_cut_answers(arm)
+    if config.teacher_model:
+        _refuse_other_tokenizer(arm, config.teacher_model)
     if count < config.train.prompts_per_step:
         raise UserError(
             f"{arm.store.study.source}: train.prompts_per_step is {config.train.prompts_per_step}, "
             f"but {config.task.data_name} leaves only {count} training prompts"
         )
+
+
+def _refuse_other_tokenizer(arm: ArmStore, teacher: str) -> None:
+    """A teacher scores the policy's token ids, so each id must mean the same to both."""
+    from grpoflow.models.fetch import locate
+    from grpoflow.models.renderer import Renderer
+
+    ours, theirs = (
+        Renderer(locate(arm.store, name), None, arm.config.train.trust_remote_code).tokenizer.get_vocab()
+        for name in (arm.config.model, teacher)
+    )
+    if unlike := [token for token, number in ours.items() if theirs.get(token) != number]:
+        cause = f"{len(unlike):,} of its {len(ours):,} tokens, such as {min(unlike)!r}, have another id there"
+        raise UserError(f"teacher: {teacher} has another tokenizer than {arm.config.model}: {cause}")
 
 
 def _refuse_cut_answers(arm: ArmStore) -> None:

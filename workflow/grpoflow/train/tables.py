@@ -13,7 +13,7 @@ from grpoflow.rewards.statistics import is_tied
 
 
 def rollout_rows(batch: Batch, arm: Arm) -> list[dict[str, Any]]:
-    """A row for each completion that was sampled. Demonstrations get none, since they stand in the data."""
+    """A row for each completion that was sampled. Demonstrations and added trajectories get none."""
     if arm.train.is_supervised:
         return []
     return [
@@ -30,7 +30,7 @@ def rollout_rows(batch: Batch, arm: Arm) -> list[dict[str, Any]]:
             **row,
         }
         for group in batch.groups
-        for index, row in enumerate(reward_rows(group.score, arm.reward_weights))
+        for index, row in enumerate(reward_rows(group.score, arm.reward_weights)[: group.rollouts.sampled])
     ]
 
 
@@ -55,7 +55,10 @@ def batch_metrics(batch: Batch, rows: list[dict[str, Any]], arm: Arm) -> dict[st
 
     def values_of(name: str) -> Iterator[Floats]:
         """An environment's named reward is 0 in a round of sampling that never earned it."""
-        return (score.values.get(name, np.zeros(len(score.gates))) for score in scores)
+        found = ((group.score.values.get(name), group.rollouts.sampled) for group in batch.groups)
+        return (np.zeros(sampled) if values is None else values[:sampled] for values, sampled in found)
+
+    by_row = (row for group in batch.groups for row in group.token_advantages or group.advantages[:, None])
 
     return {
         **{name: mean_of([score.logged.get(name) for score in scores]) for name in logged},
@@ -64,6 +67,6 @@ def batch_metrics(batch: Batch, rows: list[dict[str, Any]], arm: Arm) -> dict[st
         **{f"gate_{reason}": gates[reason] / len(rows) for reason in (PASS, *scores[0].reasons, *gates)},
         **{f"tied_{name}": float(np.mean(groups)) for name, groups in tied.items()},
         "tied_groups": float(silent.mean()),
-        "advantage_size": mean_of([row["advantage"] and abs(row["advantage"]) for row in rows]),
+        "advantage_size": mean_of([mean_of(np.abs(row)) for row in by_row]),
         "unjudged": float(np.mean([row["advantage"] is None for row in rows])),
     }

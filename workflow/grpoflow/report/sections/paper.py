@@ -27,6 +27,10 @@ _SETTINGS = {
     "train.schedule": "a {} schedule",
     "train.beta": "a KL weight of {}",
     "train.loss_type": "the {} loss",
+    "train.loss_type.kind": "the {} loss",
+    "train.curriculum.kind": "the curriculum {}",
+    "train.add_trajectories.kind": "trajectories added by {}",
+    "teacher.model": "the teacher {}",
     "method": "the method {}",
 }
 

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from markupsafe import Markup
@@ -64,19 +65,19 @@ def _family(report: Report, name: str, arms: Rows) -> dict[str, Any]:
 def _chart(report: Report, family: str, arms: Rows, key: str) -> Markup:
     """Arms that agree in the other swept settings share a line."""
     values = [arm["settings"][key] for arm in arms]
-    if all(isinstance(value, int | float) for value in values):
-        values.sort()
+    is_numeric = all(type(value) in (int, float) for value in values)
+    place: Callable[[Any], Any] = float if is_numeric else setting
     rows: Rows = []
     for arm in arms:
         others = [f"{name.rpartition('.')[2]} {setting(v)}" for name, v in arm["settings"].items() if name != key]
         fates = sum((each["fates"] for each in arms if each["settings"][key] == arm["settings"][key]), Counter[str]())
         rows.append(
-            {"swept": setting(arm["settings"][key]), "line": ", ".join(others)}
+            {"swept": place(arm["settings"][key]), "line": ", ".join(others)}
             | {column: arm[column] for column in ("arm", "value", "low", "high")}
             | {"best": arm["best"] and not arm["suspect"]}
             | {"note": ", ".join(_listed(fates, but="finished"))}
         )
-    order, lines = list(dict.fromkeys(map(setting, values))), list(dict.fromkeys(row["line"] for row in rows))
+    order, lines = list(dict.fromkeys(map(place, values))), list(dict.fromkeys(row["line"] for row in rows))
     notes = {row["swept"]: row.pop("note") for row in rows}
     spec = charts.sweep(f"{family}, by {key}", key, f"{phrase(report.main)} on validation", order, lines, notes)
     return report.chart(f"sweep-{family}-{key}", rows, spec)
