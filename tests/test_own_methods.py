@@ -6,7 +6,7 @@ import re
 import runpy
 import shutil
 from collections import Counter
-from itertools import chain
+from itertools import accumulate, chain
 from types import SimpleNamespace
 
 import numpy as np
@@ -169,16 +169,22 @@ def test_an_advantage_sees_each_token_and_its_values_reach_the_gradient(moon, lo
 
 
 def test_an_advantage_sees_each_turn_with_its_weighted_reward(game):
-    code = "def f(rewards, turns, lengths, state):\n    state.update(locals(), state=None)\n    return rewards"
-    built = Built(write(game.edit(task={"weights": {"moons": 5.0}}), code, advantage="m.py:f", group_size=16))
-    batch, seen = built.first_batch(), built.learner._own.memory.state
-    assert seen["rewards"].any()
-    completions = (said for group in batch.groups for said in group.rollouts.group.completions)
-    for turns, said in zip(chain(*seen["turns"]), completions, strict=True):
-        assert [turn.reward for turn in turns] == [5 * turn.text.split().count("moon") for turn in turns]
-        assert [turn.observation for turn in turns[:2]] == [said.episode.opening, *said.episode.turns[0].observations]
-        assert [turn.start for turn in turns] == [0, *(turn.end for turn in turns[:-1])]
-        assert turns[-1].end == len(said.token_ids)
+    code = """def f(rewards, turns, lengths, state):
+    state["turns"] = [[vars(turn) for turn in episode] for group in turns for episode in group]
+    return rewards"""
+    write(game.edit(task={"weights": {"moons": 5.0}}), code, advantage="m.py:f", group_size=16, steps=1).run("train")
+    own = OwnFunctions(game.store.study.arms["e0"], 42, {})
+    own.load(game.store.arm("e0").run(42).trainer_state(1))
+    [record] = game.records()
+    assert record["figures"]["reward"] > 0
+    for seen, row in zip(own.memory.state["turns"], record["rollouts"], strict=True):
+        played, ends = row["episode_turns"], list(accumulate(turn["tokens"] for turn in row["episode_turns"]))
+        shown = [played[0]["opening"], *(turn["observation"] for turn in played)]
+        assert seen == [
+            {"start": end - turn["tokens"], "end": end, "observation": before, "text": turn["completion"]}
+            | {"reward": 5 * turn["reward"]}
+            for turn, end, before in zip(played, ends, shown, strict=False)
+        ]
 
 
 def test_episodes_are_credited_by_turn_and_replayed(game):
@@ -265,7 +271,7 @@ def test_options_are_swept_measured_alike_and_plotted_with_what_was_logged(moon)
     assert moon.sql("SELECT bool_and(has = contains(completion, 'the')::INTEGER) FROM samples") == [(True,)]
     assert "my scale, in training" in page
     svg = next((moon.results / "report").rglob("sweep-e0*.svg")).read_text()
-    low, middle, high = (float(re.search(rf'translate\(([\d.]+),15\)"[^>]*>{x}<', svg)[1]) for x in (0.5, 2, 40))
+    low, middle, high = (float(re.search(rf'translate\(([\d.]+),16\)"[^>]*>{x}<', svg)[1]) for x in (0.5, 2, 40))
     assert (middle - low) / (high - low) == pytest.approx(math.log(4) / math.log(80), abs=0.02)
 
 

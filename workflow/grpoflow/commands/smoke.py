@@ -12,7 +12,7 @@ from grpoflow.config.settings import LoggingConfig
 from grpoflow.errors import UserError
 from grpoflow.evaluate.sample import sample
 from grpoflow.evaluate.score import score
-from grpoflow.explain.diagnosis import History, cause_of_ties, with_signal
+from grpoflow.explain.diagnosis import History, cause_of_ties
 from grpoflow.judge.estimate import Counts, prompts_evaluated, study_prompts
 from grpoflow.models.fetch import pin
 from grpoflow.models.loading import free_memory
@@ -52,7 +52,7 @@ def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
             if reason := read_record(run.outcome)["reason"]:
                 raise UserError(f"the trial stopped: {reason}")
             trainer_gb = read_record(run.outcome)["peak_memory_gb"]
-            _warn_of_ties(with_signal(run.history(run.steps), arm.config))
+            _warn_of_ties(run.history(run.steps))
             free_memory()
             what = ("validation", run.steps)
             started = time.monotonic()

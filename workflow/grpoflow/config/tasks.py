@@ -378,7 +378,7 @@ class CustomTaskConfig(TaskConfig):
     METRIC = "reward"
 
     kind: Literal["custom"]
-    reward: dict[str, float] = Field(min_length=1)
+    reward: dict[str, float | RewardOptions] = Field(min_length=1)
     """Required here, since the task has no channels of its own."""
 
 

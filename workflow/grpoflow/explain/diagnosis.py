@@ -31,13 +31,6 @@ def has_risen(history: History, weights: Mapping[str, float], errors: float) -> 
     return False
 
 
-def with_signal(history: History, arm: Arm) -> History:
-    """A teacher, or an advantage of the user's, can teach a tied group. Such steps count as untied."""
-    if not (arm.teacher or arm.train.own_advantage):
-        return history
-    return [{**step, "tied_groups": 0.0} if arm.teacher or step.get("advantage_size") else step for step in history]
-
-
 def diagnose(history: History, arm: Arm, stopped: str | None = None, has_ended: bool = True) -> str | None:
     """Why a run's reward is flat or falling, as a word, the evidence and what to change. None if no cause shows."""
     if stopped and stopped.startswith("diverged"):
@@ -45,7 +38,6 @@ def diagnose(history: History, arm: Arm, stopped: str | None = None, has_ended: 
         return f"mismatch: {cause}; {_SAME_ENGINE}" if "log-probabilities" in cause else f"diverged: {cause}; {_SLOWER}"
     if len(history) < (1 if has_ended else _FEWEST_STEPS) or arm.train.placebo:
         return None
-    history = with_signal(history, arm)
     recent, rate = history[-max(1, len(history) // 2) :], arm.adapter.LEARNING_RATE
     # Steps with no signal move nothing at any learning rate.
     moves = [step.get("weight_change", step["learning_rate"]) or 0 for step in history if step.get("tied_groups") != 1]

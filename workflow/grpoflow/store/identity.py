@@ -231,7 +231,7 @@ def _scoring(setup: Setup) -> Entries:
 
 def _at_default(block: Block, prefix: str, written: list[str] | None) -> Iterator[str]:
     """The names of the settings that the study leaves unset, or gives their default values."""
-    for name, value in block:
+    for name, value in (pair for pair in block if pair[0] in type(block).model_fields):  # an option has no default
         if isinstance(value, Block):
             yield from _at_default(value, f"{prefix}{name}.", written)
         elif value == type(block).model_fields[name].default or (written is not None and prefix + name not in written):

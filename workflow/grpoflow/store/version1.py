@@ -49,6 +49,14 @@ _SPELLINGS: dict[str, list[dict[str, str]]] = {
 
 def upgraded_study(record: dict[str, Any]) -> dict[str, Any]:
     """The content of a `store/study.json` in today's format."""
+    for arm in record["arms"].values():
+        tasks = (
+            arm["task"],
+            arm["eval"].get("task"),
+            *(suite["task"] for suite in arm["eval"].get("suites", {}).values()),
+        )
+        for task in (task for task in tasks if task and task["kind"] == "story"):
+            task.setdefault("fitted_gates", False)
     if "format" in record:
         return record
     starts = {}

@@ -12,7 +12,7 @@ from pathlib import Path
 from grpoflow.config.settings import Arm
 from grpoflow.core.records import Batch, Example, Stopped
 from grpoflow.explain.changes import describe
-from grpoflow.explain.diagnosis import cause_of_ties, diagnose, with_signal
+from grpoflow.explain.diagnosis import cause_of_ties, diagnose
 from grpoflow.store.run import Run
 from grpoflow.system.deadline import Deadline, OutOfTime
 from grpoflow.train import guardrail
@@ -139,8 +139,7 @@ class Monitor:
             advice = f"if that is wanted, set guardrail.allow: [{change.kind}]"
             reason = f"it is gaming its reward, as {describe(change.kind, change.detail, change.before, change.after)}"
             raise Stopped(f"guardrail at step {step}: {reason}; {advice}", step - window, found)
-        is_tied = with_signal(self._history[-1:], arm)[0]["tied_groups"] == 1
-        if tied := is_tied and guardrail.stalled(with_signal(self._history, arm), arm.guardrail):
+        if tied := guardrail.stalled(self._history, arm.guardrail):
             effect = f"every group of the last {tied} steps was tied, so it is learning nothing"
             cause = cause_of_ties(self._history[-tied:], self._history[:-tied])
             log.warning("warning: %s: %s. Likely cause, %s", self._label, effect, cause)

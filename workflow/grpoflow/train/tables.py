@@ -50,6 +50,9 @@ def batch_metrics(batch: Batch, rows: list[dict[str, Any]], arm: Arm) -> dict[st
     gates = Counter(row["gate"] for row in rows)
     tied = {name: [is_tied(score.channels[name]) for score in scores] for name in weights}
     silent = np.all([tied[name] for name, weight in weights.items() if weight], axis=0)
+    if arm.teacher or arm.train.own_advantage:  # either can teach a group whose rewards are tied
+        values = (np.concatenate(group.token_advantages or [group.advantages]) for group in batch.groups)
+        silent &= [not (arm.teacher or np.nan_to_num(each).any()) for each in values]
     logged = dict.fromkeys(name for score in scores for name in score.logged)
     measured = dict.fromkeys(name for score in scores for name in score.values)
 

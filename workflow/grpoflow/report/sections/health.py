@@ -23,7 +23,7 @@ def content(report: Report) -> dict[str, Any]:
         PASS,
     )
     figures = report.measures("steps")
-    tied = {"tied_groups": "Every weighted channel"} | {f"tied_{name}": title(name) for name in channels}
+    tied = {"tied_groups": "No signal"} | {f"tied_{name}": title(name) for name in channels}
     ties = {label: f"avg({quoted(name)})" for name, label in tied.items() if name in figures}
     rows = binned(report, "steps", "tied_groups") if "tied_groups" in figures else []
     return {

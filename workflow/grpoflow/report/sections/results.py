@@ -10,7 +10,7 @@ from grpoflow.report import charts
 from grpoflow.report.context import Cell, Report, Table
 from grpoflow.report.sql import Rows
 from grpoflow.report.verdicts import by_seed
-from grpoflow.report.wording import count, duration, figure, in_order, phrase, title
+from grpoflow.report.wording import count, duration, figure, phrase, title
 
 #: A step's label is left out if another is within these shares of the chart's width and height.
 _LABEL_ROOM = (0.12, 0.06)
@@ -28,7 +28,7 @@ def content(report: Report) -> dict[str, Any]:
     return {
         "forests": [chart for metric in deciding if (chart := _forest(report, estimated, metric))],
         "differences": _differences(report, [row for row in estimated if row["metric"] in varied]),
-        "same": [phrase(name) for name in in_order(row["metric"] for row in estimated) if name not in varied],
+        "same": [phrase(name) for name in report.metrics if name in {row["metric"] for row in estimated} - varied],
         "gaps": any(
             row["missing_pairs"]
             or row["seeds"] + (row.get("repeated_seeds") or 0)
