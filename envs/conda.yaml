@@ -19,6 +19,7 @@ dependencies:
       - nvidia-ml-py==13.620.70
       - openai==3.76.1
       - openpyxl==3.1.5
+      - pandas==2.3.3
       - peft==0.22.0
       - psutil==7.2.2
       - pyarrow==27.0.0

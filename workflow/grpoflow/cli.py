@@ -1,12 +1,13 @@
 """The `grpoflow` command. Each subcommand imports its work when called, which keeps the others quick."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from grpoflow.errors import UserError
+from grpoflow.errors import REFUSED, RUN_FAILED, UserError
 from grpoflow.store.layout import Store
 from grpoflow.store.studies import open_store, study_in
 from grpoflow.study.load import load_study
@@ -25,6 +26,7 @@ Config = Annotated[Path, typer.Argument(help="The study's YAML file.")]
 ConfigOrResults = Annotated[
     Path, typer.Argument(help="The study's YAML file, or a results folder, which stands for the study last run in it.")
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 ArmName = Annotated[str | None, typer.Option("--arm", help="The arm whose settings to use. Default: the first.")]
 
 
@@ -50,11 +52,11 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="The fold
 
 
 @app.command()
-def check(config: Config) -> None:
+def check(config: Config, as_json: AsJson = False) -> None:
     """Validate a study, and list its runs, judge calls and estimated dollars. Spends nothing."""
     from grpoflow.commands.check import check
 
-    check(_open(config)[0])
+    check(_open(config)[0], as_json)
 
 
 @app.command()
@@ -93,7 +95,12 @@ def preview(
     from grpoflow.commands.preview import show_preview
 
     store, name = _open(config, arm)
-    show_preview(store, [name] if arm else list(store.study.arms), prompts, as_json)
+    show_preview(
+        store,
+        [name] if arm else [name for name, each in store.study.arms.items() if not each.is_external],
+        prompts,
+        as_json,
+    )
 
 
 @app.command()
@@ -130,7 +137,7 @@ def calibrate(
 
 
 @app.command()
-def cost(config: ConfigOrResults, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def cost(config: ConfigOrResults, as_json: AsJson = False) -> None:
     """Show what has been spent, what the cache saved and the projected total. Works while jobs run."""
     from grpoflow.commands.cost import show_cost
 
@@ -138,19 +145,21 @@ def cost(config: ConfigOrResults, as_json: Annotated[bool, typer.Option("--json"
 
 
 @app.command()
-def status(config: ConfigOrResults) -> None:
+def status(config: ConfigOrResults, as_json: AsJson = False) -> None:
     """Show each run's state, step, reward, time left and spend. Works while jobs run."""
     from grpoflow.commands.status import show_status
 
-    show_status(_open_results(config))
+    if show_status(_open_results(config), as_json) and as_json:
+        raise typer.Exit(RUN_FAILED)
 
 
 @app.command()
-def report(config: ConfigOrResults) -> None:
+def report(config: ConfigOrResults, as_json: AsJson = False) -> None:
     """Write the report from what exists so far, marked as partial. Works while jobs run."""
     from grpoflow.commands.report import report
 
-    report(_open_results(config))
+    if report(_open_results(config), as_json) and as_json:
+        raise typer.Exit(RUN_FAILED)
 
 
 @app.command()
@@ -194,4 +203,6 @@ def main() -> None:
         app()
     except (UserError, OSError, Interrupted) as error:
         print(f"error: {describe(error)}", file=sys.stderr)
-        sys.exit(2)
+        if "--json" in sys.argv:
+            print(json.dumps({"error": describe(error)}))
+        sys.exit(REFUSED)

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+#: The exit codes for a run that has failed, which is Snakemake's too, and for a study or an input that is refused.
+RUN_FAILED, REFUSED = 1, 2
+
 
 class UserError(Exception):
     """Something that the user can put right. The message names the place and the cause."""

@@ -1,14 +1,17 @@
 """`grpoflow check`."""
 
+import json
 from contextlib import closing
+from typing import Any
 
 from grpoflow.algorithms.trial import try_own_functions
 from grpoflow.commands.memory import print_memory
 from grpoflow.commands.terminal import print_table
 from grpoflow.config.judges import ApiJudgeConfig
+from grpoflow.config.settings import Arm
 from grpoflow.data.overlaps import overlaps, prepared_ids
 from grpoflow.environments.host import Host, problem_of
-from grpoflow.judge.estimate import ASSUMPTIONS, study_calls, total_usd
+from grpoflow.judge.estimate import ASSUMPTIONS, Counts, study_calls, total_usd
 from grpoflow.pipeline.grouping import Grouping
 from grpoflow.pipeline.preflight import preflight, require_budget
 from grpoflow.pipeline.prepare import sized
@@ -26,7 +29,7 @@ from grpoflow.system import gpus, machine
 from grpoflow.system.secrets import take_secret
 
 
-def check(store: Store) -> None:
+def check(store: Store, as_json: bool = False) -> None:
     """Say what a study would do. Nothing is written, and no judge is called."""
     preflight(store)
     require_budget(store)
@@ -37,6 +40,9 @@ def check(store: Store) -> None:
     setups = [setup for arm in study.arms.values() for setup in Setup.all_of(arm)]
     for setup in {each.task.model_dump_json(): each for each in setups if each.task.has_turns}.values():
         _try_episode(store, setup)
+    if as_json:
+        print(json.dumps(_plan(study, counts), indent=2))
+        return
     up_to = "up to " if study.has_rounds else ""
     print(f"{study.source} is valid: {up_to}{len(study.runs)} runs, with results in {study.results}.\n")
     print_table(
@@ -47,9 +53,7 @@ def check(store: Store) -> None:
                 f"{study.looks[0]} to {study.looks[-1]}" if study.looks else ", ".join(map(str, study.seeds)),
                 arm.model,
                 "/".join(map(str, counts[name].values())) if name in counts else "on the Hub",
-                arm.train.steps,
-                ", ".join(map(str, eval_steps(arm, arm.train.steps))),
-                " + ".join(f"{weight:g} {channel}" for channel, weight in arm.reward_weights.items() if weight),
+                *(("another trainer's", "start, result", None) if arm.is_external else _training(arm)),
             )
             for name, arm in study.arms.items()
         ),
@@ -93,6 +97,37 @@ def check(store: Store) -> None:
     for variable in sorted(study.secrets):
         if not take_secret(variable):
             print(f"${variable} is not set here, and the study will not start without it.")
+
+
+def _training(arm: Arm) -> tuple[int, str, str]:
+    reward = " + ".join(f"{weight:g} {channel}" for channel, weight in arm.reward_weights.items() if weight)
+    return arm.train.steps, ", ".join(map(str, eval_steps(arm, arm.train.steps))), reward
+
+
+def _plan(study: Study, counts: Counts) -> dict[str, Any]:
+    planned = study_calls(study, counts)
+    arms = {
+        name: {"model": arm.model, "prompts": counts.get(name)}
+        | (
+            {"steps": None, "reward": None}
+            if arm.is_external
+            else {"steps": arm.train.steps, "reward": arm.reward_weights}
+        )
+        for name, arm in study.arms.items()
+    }
+    return {
+        "valid": True,
+        "results": str(study.results),
+        "seeds": study.seeds,
+        "runs": [{"arm": arm, "seed": seed} for arm, seed in study.runs],
+        "arms": arms,
+        "contrasts": [contrast.model_dump() for contrast in study.contrasts],
+        "metric": study.comparison.metric,
+        "judge_calls": sum(calls.count for calls in planned),
+        "estimated_usd": total_usd((calls.count, calls.usd) for calls in planned),
+        "budget_usd": study.budget_usd,
+        "warnings": study.warnings,
+    }
 
 
 def _try_episode(store: Store, setup: Setup) -> None:

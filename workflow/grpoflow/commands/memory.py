@@ -19,7 +19,7 @@ def print_memory(store: Store) -> None:
     arms_by_line = defaultdict(list)
     shape_of = functools.cache(lambda *models: ModelShape.read(*(config_file(store, name) for name in models if name)))
     own_card_gb = gpus.memory_gb()
-    for name, arm in store.study.arms.items():
+    for name, arm in (pair for pair in store.study.arms.items() if not pair[1].is_external):
         try:
             shape = shape_of(arm.model, arm.teacher_model)
         except UserError as error:

@@ -1,5 +1,6 @@
 """`grpoflow report`."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -16,8 +17,8 @@ from grpoflow.store.studies import frozen_path, predecessor
 from grpoflow.system.files import remove
 
 
-def report(store: Store) -> None:
-    """Write the page from a scratch database, since `study.duckdb` is the workflow's to replace."""
+def report(store: Store, as_json: bool = False) -> bool:
+    """Write the page from a scratch database, since `study.duckdb` is the workflow's. Returns whether a run failed."""
     study = store.study
     if not frozen_path(study.results).exists():
         raise UserError(f"{study.results} holds no results of {study.source} yet")
@@ -27,6 +28,10 @@ def report(store: Store) -> None:
         with duckdb.connect(database := Path(folder, "study.duckdb")) as db:
             fill_database(db, store)
             [runs] = query(db, "SELECT count(chosen_step) AS ended, count(*) AS planned FROM runs")
+            found = {
+                "verdicts": query(db, "FROM contrasts WHERE verdict NOT NULL ORDER BY contrast"),
+                "runs": query(db, "SELECT arm, seed, status, reason, chosen_step, diagnosis FROM runs ORDER BY rowid"),
+            }
         partial, is_current = None, ("database",) not in Survey(store).due
         if runs["ended"] < runs["planned"] or (study.has_rounds and not is_current):
             partial = (
@@ -36,4 +41,9 @@ def report(store: Store) -> None:
         write_report(database, store.report, partial)
     if not is_current:
         remove(Stored(store.report).seal)  # so that the workflow replaces it
-    print(f"{store.report} is partial. {partial}" if partial else f"The report is {store.report}.")
+    if as_json:  # JSON has no infinity, which `df` can be
+        text = json.dumps({"report": str(store.report), "partial": partial, **found, "failures": store.failed()})
+        print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))
+    else:
+        print(f"{store.report} is partial. {partial}" if partial else f"The report is {store.report}.")
+    return bool(store.failed())

@@ -37,6 +37,8 @@ def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
         require_budget(store)
     store, counts = sized(store)
     gpus.use(gpus.visible(), store.study.arms[name].resources.processes)
+    if store.study.arms[name].is_external:
+        raise UserError(f"{name} is made by another trainer, so there is nothing to try; name another arm with --arm")
     seed, trainer_gb = store.study.seeds[0], 0.0
     with tempfile.TemporaryDirectory(prefix="grpoflow-smoke-") as folder:
         scratch = Store(_trial(store.study, name, Path(folder), paid and not dry), store if paid else None)

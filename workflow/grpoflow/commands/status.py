@@ -1,11 +1,13 @@
 """`grpoflow status`."""
 
+import json
 import math
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
+from typing import Any
 
 import duckdb
 
@@ -28,45 +30,65 @@ _RECENT_STEPS = 5
 _PATIENCE, _GRACE_SECONDS = 3, 2
 
 
-def show_status(store: Store) -> None:
-    """Reward and pace are means of the last few steps. Spend includes a run's earlier attempts and settings."""
+def show_status(store: Store, as_json: bool = False) -> bool:
+    """Returns whether a run has failed. Spend includes a run's earlier attempts and settings."""
     with duckdb.connect() as db:
         load_ledger(db, store)
         cost = spending(db)
-    spent = {(part["arm"], part["seed"]): part["total_usd"] for part in cost["by_run"]}
-    rows, notes, survey = [], [], Survey(store)
-    for name, seed in planned_runs(store):
-        state, train = state_of(store, name, seed), store.study.arms[name].train
-        goal = state.run.steps if state.run else f"{train.epochs:g} epochs" if train.epochs else train.steps
-        reward = left = evaluated = None
-        remarks = [state.reason] if state.status in ("stopped", "failed", "damaged") else []
-        if state.run and state.status != "damaged":
-            recent = state.run.history(state.steps, max(1, state.steps - _RECENT_STEPS + 1))
-            reward = mean_of([metrics.get("reward") for metrics in recent]) if recent else None
-            if not state.run.outcome.exists():
-                left, remark = _time_left(state, state.run, [step["seconds"] for step in recent])
-                remarks.append(remark)
-            if state.steps:
-                done = store.arm(name).evaluated(seed)
-                evaluated = ", ".join(str(step) for split, step in done if split == "validation")
-        shown = None if reward is None else f"{reward:.2f}"
-        paid = dollars(spent.get((name, seed), 0.0))
-        status = "not started" if state.status == "missing" else state.status
-        rows.append((name, seed, status, f"{state.steps}/{goal}", shown, left, evaluated, paid))
-        remarks.append((diagnosis := diagnosis_of(store, name, state)) and f"not learning, {diagnosis}")
-        remarks.append(state.trained_under and f"trained under an {state.trained_under}")
-        notes += [f"{name} seed {seed}: {remark}" for remark in remarks if remark]
-    print_table(("arm", "seed", "state", "step", "training reward", "time left", "evaluated", "spent"), rows)
-    untrained = [f"{name} seed {seed}" for name, seed in planned_runs(store) if ("train", name, seed) in survey.due]
-    notes.append(
-        f"The workflow would train: {', '.join(untrained)}." if untrained else "The workflow would train nothing."
+    spent, survey = {(part["arm"], part["seed"]): part["total_usd"] for part in cost["by_run"]}, Survey(store)
+    runs = [
+        _run(store, *run) | {"spent_usd": spent.get(run, 0.0), "would_train": ("train", *run) in survey.due}
+        for run in planned_runs(store)
+    ]
+    notes, has_failed = [*_reasons(store, survey), *_store_notes(store, survey)], bool(failures := store.failed())
+    if as_json:
+        print(
+            json.dumps({"runs": runs, "failures": failures, "notes": notes, "spent_usd": cost["total_usd"]}, indent=2)
+        )
+        return has_failed
+    print_table(
+        ("arm", "seed", "state", "step", "training reward", "time left", "evaluated", "spent"),
+        (
+            (
+                *(run["arm"], run["seed"], "not started" if run["status"] == "missing" else run["status"]),
+                f"{run['step']}/{run['steps']}",
+                None if run["reward"] is None else f"{run['reward']:.2f}",
+                *(run["time_left"], ", ".join(map(str, run["evaluated"])) or None, dollars(run["spent_usd"])),
+            )
+            for run in runs
+        ),
     )
+    untrained = ", ".join(f"{run['arm']} seed {run['seed']}" for run in runs if run["would_train"])
     print(
+        *(f"{run['arm']} seed {run['seed']}: {remark}" for run in runs for remark in run["remarks"]),
+        f"The workflow would train: {untrained}." if untrained else "The workflow would train nothing.",
         *notes,
-        *_reasons(store, survey),
-        *_store_notes(store, survey),
         f"Spent in all: {dollars(cost['total_usd'])}",
         sep="\n",
+    )
+    return has_failed
+
+
+def _run(store: Store, name: str, seed: int) -> dict[str, Any]:
+    """Reward and pace are means of the last few steps."""
+    state, train = state_of(store, name, seed), store.study.arms[name].train
+    reward, left, evaluated = None, None, []
+    remarks = [state.reason] if state.status in ("stopped", "failed", "damaged") else []
+    if state.run and state.status != "damaged":
+        recent = state.run.history(state.steps, max(1, state.steps - _RECENT_STEPS + 1))
+        reward = mean_of([metrics.get("reward") for metrics in recent]) if recent else None
+        if not (state.run.outcome.exists() or store.study.arms[name].is_external):
+            left, remark = _time_left(state, state.run, [step["seconds"] for step in recent])
+            remarks.append(remark)
+        if state.steps:
+            evaluated = [step for split, step in store.arm(name).evaluated(seed) if split == "validation"]
+    remarks.append((diagnosis := diagnosis_of(store, name, state)) and f"not learning, {diagnosis}")
+    remarks.append(state.trained_under and f"trained under an {state.trained_under}")
+    goal = state.run.steps if state.run else f"{train.epochs:g} epochs" if train.epochs else train.steps
+    return (
+        {"arm": name, "seed": seed, "status": state.status, "reason": state.reason, "step": state.steps, "steps": goal}
+        | {"reward": reward, "time_left": left, "evaluated": evaluated, "diagnosis": diagnosis}
+        | {"remarks": list(filter(None, remarks))}
     )
 
 

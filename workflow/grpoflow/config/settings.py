@@ -1,12 +1,13 @@
 """Every setting of a study. `config/README.md` and `config/schema.json` are written from these classes."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator
 
 from grpoflow.config.adapters import AnyAdapterConfig, LoraAdapterConfig
-from grpoflow.config.block import Block
+from grpoflow.config.block import Block, invalid
 from grpoflow.config.comparison import ComparisonConfig, Contrast, Seeds, TuningConfig
 from grpoflow.config.engines import EngineConfig
 from grpoflow.config.evaluation import EMBEDDER, EvalConfig
@@ -25,6 +26,10 @@ from grpoflow.config.stages import (
 )
 from grpoflow.config.tasks import AnyTaskConfig
 from grpoflow.config.training import TrainConfig
+from grpoflow.errors import suggest
+
+#: What `command` can ask for. Braces after a dollar sign are left to the program, which may be a shell.
+PLACEHOLDERS, PLACEHOLDER = ("seed", "train_data", "model", "output"), re.compile(r"(?<!\$)\{([A-Za-z_]+)\}")
 
 Hack = Literal[
     "phrase",
@@ -131,6 +136,12 @@ class Arm(Block):
     task: AnyTaskConfig
     method: Annotated[str | None, NOTHING] = Field(None, min_length=1)
     """A [named method](../docs/algorithms.md), such as `dapo`, or a YAML file of settings. Settings beside it win."""
+    checkpoints: Annotated[dict[str, str] | None, TRAIN | BY_CONTENT, Before(None)] = Field(None, min_length=1)
+    """Models or adapters that were [trained elsewhere](../docs/your-trainer.md), by seed, as in
+    `{1: runs/a/checkpoint-500}`. grpoflow then trains nothing for the arm."""
+    command: Annotated[list[str] | None, TRAIN, Before(None)] = Field(None, min_length=1)
+    """[A training script](../docs/your-trainer.md#a-command) to run for each seed, as a program and its arguments. In
+    those, `{seed}`, `{train_data}`, `{model}` and `{output}` are filled in."""
     adapter: AnyAdapterConfig = LoraAdapterConfig()
     init_from: Annotated[str | None, TRAIN | BY_CONTENT] = Field(None, min_length=1)
     """Start from a saved adapter's folder, or from the result of the arm of this name with the same seed."""
@@ -138,8 +149,8 @@ class Arm(Block):
     """The policy that the KL penalty pulls towards: a saved adapter's folder, an arm's name, or `{model: NAME}` for
     another model with the same tokenizer. Unset: the starting policy."""
     files: Annotated[list[Annotated[str, Field(min_length=1)]], SAMPLING | SCORE | BY_CONTENT] = []
-    """Files and folders that your own code reads, so that editing one reruns what used it. The local modules that it
-    imports are found without this."""
+    """Files and folders that your own code or `command` reads, so that editing one reruns what used it. The local
+    modules that it imports are found without this."""
     engine: EngineConfig = EngineConfig()
     train: TrainConfig = TrainConfig()
     trl: Annotated[dict[str, JsonValue], TRAIN] = {}
@@ -158,10 +169,40 @@ class Arm(Block):
     def _one_or_several(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
 
+    @field_validator("checkpoints", mode="before")
+    @classmethod
+    def _by_seed(cls, given: Any) -> Any:
+        if given is None:
+            return None
+        if not isinstance(given, dict) or not all(re.fullmatch(r"0|[1-9][0-9]{0,8}", str(seed)) for seed in given):
+            raise invalid("", "should give each seed's folder, as in {1: runs/a/checkpoint-500}")
+        return {str(seed): folder for seed, folder in given.items()}
+
+    @field_validator("command", mode="before", json_schema_input_type=list[str | float] | None)
+    @classmethod
+    def _program_and_arguments(cls, given: Any) -> Any:
+        if given is None:
+            return None
+        if not isinstance(given, list) or not all(type(part) in (str, int, float) for part in given):
+            example = '[python, train.py, --out, "{output}"]'
+            raise invalid("", f"should list a program and its arguments, as in {example}; no shell reads it")
+        parts = list(map(str, given))
+        named = {name for part in parts for name in PLACEHOLDER.findall(part)}
+        for name in sorted(named - set(PLACEHOLDERS)):
+            raise invalid("", f"{{{name}}} is no placeholder; {suggest(name, PLACEHOLDERS)}")
+        if "output" not in named:
+            raise invalid("", 'needs "{output}", the folder into which the script saves its adapter or model')
+        return parts
+
     @field_validator("teacher", mode="before", json_schema_input_type=str | TeacherConfig | None)
     @classmethod
     def _block_or_name(cls, given: Any) -> Any:
         return TeacherConfig.model_validate(given) if isinstance(given, dict) else given
+
+    @property
+    def is_external(self) -> bool:
+        """Whether another trainer makes the arm's results. Each run then has one step, which stands for all of its."""
+        return bool(self.checkpoints or self.command)
 
     @property
     def starts(self) -> dict[str, str]:
@@ -190,6 +231,8 @@ class Arm(Block):
         values: dict[str, Any] = dict(self.train) | {
             name: value for name, value in defaults.items() if name not in written
         }
+        if self.is_external:
+            values |= {"steps": 1, "save_every": 1, "keep_columns": bool(self.command)}
         return self.model_copy(update={"train": TrainConfig.model_construct(set(written), **values)})
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
@@ -216,7 +259,7 @@ class StudyFile(Arm):
     work. Unset: `store` in the results."""
     seeds: Annotated[Seeds, REPORT] = [42, 43, 44]
     """A list, with each of which every arm is trained once, or a range such as `{min: 3, max: 12}`. A verdict needs
-    three."""
+    three. With `checkpoints`, the default is their seeds."""
     arms: Annotated[dict[str, dict[str, Any] | None], REPORT] = Field(min_length=1)
     """Each arm's name, and the settings that it changes."""
     sweep: Annotated[dict[str, Any], REPORT] = {}

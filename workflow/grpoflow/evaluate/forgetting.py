@@ -28,7 +28,7 @@ class Forgetting:
     """
 
     def __init__(self, arm: ArmStore, seed: int, shared: Shared) -> None:
-        self._arm, self._run, self._shared = arm, arm.run(seed), shared
+        self._arm, self._run, self._config, self._shared = arm, arm.run(seed), arm.config_of(seed), shared
 
     def measure(self, setup: Setup, groups: Sequence[Group], step: int) -> Floats:
         """Each completion's mean over its tokens. `setup` is that of the task or the suite whose prompts these are."""
@@ -53,7 +53,7 @@ class Forgetting:
         from grpoflow.models.fetch import locate
         from grpoflow.models.loading import load_base
 
-        config, start = self._arm.config, self._run.stored_weights(0).require(Check.BYTES)
+        config, start = self._config, self._run.stored_weights(0).require(Check.BYTES)
         require_gpu(config.resources)
         source = locate(self._arm.store, config.model)
         adapter = build_adapter(config.adapter, source.revision, self._arm.store.study.code, start)

@@ -122,7 +122,8 @@ class _Evaluation:
         from grpoflow.models.device import require_gpu
         from grpoflow.models.fetch import locate
 
-        arm, config, study = self.member.arm, self.member.arm.config, self.member.arm.store.study
+        arm, study = self.member.arm, self.member.arm.store.study
+        config = arm.config_of(self.member.seed)
         require_gpu(config.resources)
         self.member.watch()
         settings, reason = resolve_engine(

@@ -36,7 +36,7 @@ def diagnose(history: History, arm: Arm, stopped: str | None = None, has_ended: 
     if stopped and stopped.startswith("diverged"):
         cause = stopped.partition(": ")[2].partition("; ")[0]
         return f"mismatch: {cause}; {_SAME_ENGINE}" if "log-probabilities" in cause else f"diverged: {cause}; {_SLOWER}"
-    if len(history) < (1 if has_ended else _FEWEST_STEPS) or arm.train.placebo:
+    if len(history) < (1 if has_ended else _FEWEST_STEPS) or arm.train.placebo or arm.is_external:
         return None
     recent, rate = history[-max(1, len(history) // 2) :], arm.adapter.LEARNING_RATE
     # Steps with no signal move nothing at any learning rate.

@@ -52,7 +52,13 @@ def planned_calls(study: Study, name: str, steps: int, prompts: int) -> list[Cal
     """The calls of so many training steps and evaluated prompts of one arm."""
     arm, train = study.arms[name], study.arms[name].train
     scorers = {each.judge.model_dump_json(): each for each in Setup.measuring(arm).scorers.values()}
-    wanted = [("train", Setup.of(arm), 0 if train.is_supervised else steps // train.iterations * train.completions)]
+    wanted = [
+        (
+            "train",
+            Setup.of(arm),
+            0 if train.is_supervised or arm.is_external else steps // train.iterations * train.completions,
+        )
+    ]
     wanted += [("eval", scorer, prompts * arm.eval.samples) for scorer in scorers.values()]
     rounds = {"train": 1 + train.max_refills, "eval": 1}
     return [
@@ -94,7 +100,7 @@ def _calls_for_tau(study: Study, counts: Counts) -> list[Calls]:
     """The verdicts on the untrained model that set `reward.tau`. Arms that sample and judge alike share them."""
     found = {}
     for name, setup in ((name, Setup.of(study.arms[name])) for name in reversed(list(counts))):
-        if study.tau(setup) is None and isinstance(setup.judge, ApiJudgeConfig):
+        if not study.arms[name].is_external and study.tau(setup) is None and isinstance(setup.judge, ApiJudgeConfig):
             alike = repr((setup.model, setup.task, setup.judge, setup.loading.temperature, setup.max_tokens))
             count = ANCHOR_SAMPLES * min(ANCHOR_PROMPTS, counts[name]["train"])
             found[alike] = Calls(name, "tau", setup.judge, count, *_usd(study, setup))

@@ -46,12 +46,12 @@ def check_exists(name: str, source: Path) -> None:
             raise UserError(f"{source}: {_not_found(name, error)}") from None
 
 
-def config_file(store: Store, name: str) -> Path:
-    """A model's `config.json`, without its weights."""
+def config_file(store: Store, name: str, file: str = "config.json") -> Path:
+    """A model's `config.json`, or another small file, without its weights."""
     if Path(name).is_dir() or store.pin(name).exists():
-        return locate(store, name).folder / "config.json"
+        return locate(store, name).folder / file
     repository, _, revision = name.partition("@")
-    return Path(hf_hub_download(repository, "config.json", revision=revision or None))
+    return Path(hf_hub_download(repository, file, revision=revision or None))
 
 
 def fetch(name: str, revision: str | None = None) -> Pretrained:

@@ -4,6 +4,7 @@ import functools
 import re
 import unicodedata
 from collections.abc import Sequence
+from pathlib import Path
 
 from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
@@ -28,17 +29,24 @@ class Renderer:
     """A model's tokenizer, with a task's system message and template."""
 
     def __init__(
-        self, source: Pretrained, task: TaskConfig | None, trust_remote_code: bool = False, shared: Shared | None = None
+        self,
+        source: Pretrained,
+        task: TaskConfig | None,
+        trust_remote_code: bool = False,
+        shared: Shared | None = None,
+        tokenizer: Path | None = None,
     ) -> None:
+        """`tokenizer` is the folder of another one than the model's own."""
         self._task, self._name = task, source.name
         try:
             self.tokenizer = (shared or Shared()).once(
                 ("tokenizer", source),
-                lambda: AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trust_remote_code),
+                lambda: AutoTokenizer.from_pretrained(tokenizer or source.folder, trust_remote_code=trust_remote_code),
             )
             config = AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code).get_text_config()
         except (OSError, ValueError) as error:
             raise source.load_error(error) from None
+        self.has_template = bool(self.tokenizer.chat_template)
         self.tokenizer.chat_template = self.tokenizer.chat_template or PLAIN_TEMPLATE
         self.context: int | None = getattr(config, "max_position_embeddings", None)
         self.vocabulary: int = config.vocab_size

@@ -18,7 +18,7 @@ from snakemake.settings.types import DeploymentMethod
 
 from grpoflow import BUNDLE
 from grpoflow.config.settings import Arm
-from grpoflow.errors import UserError, suggest
+from grpoflow.errors import REFUSED, UserError, suggest
 from grpoflow.pipeline.grouping import Grouping, Job
 from grpoflow.pipeline.jobs import SHARED_MACHINE_VARIABLE, STUDY_VARIABLE, frozen_study
 from grpoflow.pipeline.outdated import hold_database, release_database, report_partly
@@ -52,7 +52,7 @@ Inputs = Callable[[Any], list[Path]]
 def _refuse(message: object) -> NoReturn:
     """End Snakemake with one line. It wraps any exception from here, SystemExit too, in a traceback."""
     print(f"error: {message}", file=sys.stderr, flush=True)
-    os._exit(2)
+    os._exit(REFUSED)
 
 
 @contextmanager

@@ -18,10 +18,13 @@ from grpoflow.store.layout import Store
 from grpoflow.store.seals import ledger_loss
 from grpoflow.store.spec import Spec
 from grpoflow.store.studies import takeover_warnings
+from grpoflow.study.checkpoints import check_base, check_vocabulary, saved_policy
 from grpoflow.study.setups import Setup
 
 _ROWS_CHECKED = 10_000  # a fault further down stops the prepare job
 _WARNINGS_SHOWN = 20
+
+_TOKENIZER = "tokenizer.json"
 
 
 def preflight(store: Store, under_conda: bool = False) -> None:
@@ -48,6 +51,29 @@ def preflight(store: Store, under_conda: bool = False) -> None:
             from grpoflow.models.fetch import check_exists
 
             check_exists(model, study.source)
+    for name, arm in study.arms.items():
+        for seed, folder in (arm.checkpoints or {}).items():
+            try:
+                _check_checkpoint(store, saved_policy(Path(folder)), arm.model)
+            except UserError as error:
+                raise UserError(f"{study.source}: arms.{name}.checkpoints.{seed}: {error}") from None
+
+
+def _check_checkpoint(store: Store, folder: Path, model: str) -> None:
+    """What its small files show. The train stage checks the weights, and a tokenizer of another format."""
+    from huggingface_hub.errors import EntryNotFoundError
+    from tokenizers import Tokenizer
+
+    from grpoflow.models.fetch import config_file
+
+    check_base(folder, model, config_file(store, model))
+    with suppress(EntryNotFoundError):
+        if (folder / _TOKENIZER).is_file() and (ours := config_file(store, model, _TOKENIZER)).is_file():
+            try:
+                vocabularies = [Tokenizer.from_file(str(each)).get_vocab() for each in (folder / _TOKENIZER, ours)]
+            except Exception as error:  # the library raises no narrower kind
+                raise UserError(f"{folder / _TOKENIZER}: is damaged: {error!s:.100}") from None
+            check_vocabulary(str(folder), vocabularies[0], model, vocabularies[1])
 
 
 def require_budget(store: Store) -> None:

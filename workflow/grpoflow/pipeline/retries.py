@@ -44,6 +44,7 @@ def _progress(arm: ArmStore, stage: str, seed: int) -> int:
     """A number that grows when a job saves something."""
     with suppress(Damaged):
         if stage == "train":
-            return max(arm.run(seed).saved_steps(), default=0)
+            run = arm.run(seed)
+            return max([*run.saved_steps(), *(path.stat().st_mtime_ns for path in run.output.rglob("*"))], default=0)
         return sum(each.path.exists() for each in arm.with_scores(arm.samples(seed)))
     return 0

@@ -53,9 +53,8 @@ class Terminal:
 
     def show_failures(self, logs: Sequence[str]) -> None:
         """Repeat the jobs' own messages."""
-        failures = sorted(self._store.failures.glob("[!.]*"))
-        for path in failures:
-            print(f"error: {path.name}: {path.read_text(encoding='utf-8')}", file=sys.stderr)
+        for name, message in (failures := self._store.failed()).items():
+            print(f"error: {name}: {message}", file=sys.stderr)
         requests = Requests(self._store)
         advice = f"the same command carries on. Snakemake's log is {', '.join(map(str, logs))}"
         for stage, job in (killed := requests.killed()):

@@ -15,6 +15,7 @@ def sharing_obstacle(arm: Arm) -> str | None:
     """Why each of an arm's runs needs a job of its own, or None if they can share one."""
     obstacles = {
         "resources.runs_per_job is 1": arm.resources.runs_per_job == 1,
+        "another trainer makes it": arm.is_external,
         "its adapter is not a LoRA on every position": not isinstance(arm.adapter, LoraAdapterConfig)
         or arm.adapter.position != "all",
         "it trains in several processes": arm.resources.world_size > 1,

@@ -12,6 +12,7 @@ from duckdb import DuckDBPyConnection
 from grpoflow.core.records import Floats
 from grpoflow.report.equal_cost import equal_cost_rows
 from grpoflow.report.flags import flagged_runs
+from grpoflow.report.measures import is_external
 from grpoflow.report.outcomes import OUTCOMES, outcomes_of
 from grpoflow.report.selections import selections
 from grpoflow.report.sql import Rows, as_table, insert, query
@@ -83,7 +84,8 @@ def add_contrasts(db: DuckDBPyConnection) -> None:
         trained = _trained_prompts(db, [arm, baseline])
         rows = [{**shared, "metric": name, "trained_prompts": trained.get(name, 0), **table[name]} for name in table]
         insert(db, "contrasts", rows)
-        if arm and baseline:
+        # Another trainer's steps and tokens are not known, and its results have no earlier checkpoints.
+        if arm and baseline and not any(is_external(config["arms"][side]) for side in (arm, baseline)):
             found = equal_cost_rows(db, arm, baseline, pairing.seeds, rule.metric, guard_level)
             insert(db, "equal_cost", [ids | row for row in found])
 

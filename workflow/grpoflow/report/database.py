@@ -13,6 +13,7 @@ import duckdb
 
 from grpoflow.config.evaluation import SUITE
 from grpoflow.config.rewards import ADDED_CHANNELS
+from grpoflow.config.settings import Arm
 from grpoflow.core.episodes import Episode
 from grpoflow.core.records import mean_of
 from grpoflow.data.overlaps import overlaps, prepared_ids
@@ -31,6 +32,7 @@ from grpoflow.store.layout import ArmStore, Store
 from grpoflow.store.rounds import planned_runs
 from grpoflow.store.run import Run
 from grpoflow.store.seals import Check, Stored
+from grpoflow.study.idle import with_another_trainer
 from grpoflow.study.resolved import Study
 from grpoflow.study.setups import Setup
 from grpoflow.system.files import remove
@@ -97,13 +99,21 @@ def _config(store: Store) -> dict[str, Any]:
     return {
         **study.model_dump(mode="json", include={"seeds", "contrasts", "comparison", "sweeps", "budget_usd"}),
         **study.model_dump(include={"looks", "tuning_seeds"}, exclude_defaults=True),
-        "arms": {name: arm.model_dump(mode="json") for name, arm in arms.items()},
-        "weights": {name: arm.reward_weights for name, arm in arms.items()},
+        "arms": {name: _settings(store.arm(name).config_of(study.seeds[0])) for name in arms},
+        "weights": {name: {} if arm.is_external else arm.reward_weights for name, arm in arms.items()},
         "measured_weights": {name: Setup.measuring(arm).task.channels for name, arm in arms.items()},
         "judged": {name: Setup.measuring(arm).uses_judge for name, arm in arms.items()},
         "command": _command(study),
         "folders": [str(path) for path in (Path.cwd(), study.results.absolute().parent, Path.home())],
     }
+
+
+def _settings(arm: Arm) -> dict[str, Any]:
+    """Those of another trainer's arm leave out what it ignores. Its adapter is known from its files."""
+    settings = arm.model_dump(mode="json")
+    for block, _, name in (key.partition(".") for key, _ in with_another_trainer(arm) if key != "adapter"):
+        (settings[block] if name else settings).pop(name or block)
+    return settings | ({"reward": {}} if arm.is_external else {})
 
 
 def _command(study: Study) -> str:

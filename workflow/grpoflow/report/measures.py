@@ -20,6 +20,11 @@ def measure_of(arm: Mapping[str, Any]) -> dict[str, Any]:
     return flattened({key: value for key, value in arm["eval"].items() if key not in _NO_MEASURE})
 
 
+def is_external(arm: Mapping[str, Any]) -> bool:
+    """Whether another trainer has made the arm's results."""
+    return bool(arm.get("checkpoints") or arm.get("command"))
+
+
 def remarks_on_measure(arms: Arms, arm: str, baseline: str) -> list[str]:
     """The sentences that a contrast's verdict needs."""
     ours, theirs = (
@@ -38,6 +43,8 @@ def remarks_on_measure(arms: Arms, arm: str, baseline: str) -> list[str]:
         [f"The arms are not measured alike ({cause}), so the difference need not come from training."] if unlike else []
     )
     for name in dict.fromkeys((arm, baseline)):
+        if arms[name].get("checkpoints"):
+            found.append(f"{name} was trained elsewhere, so whether it has seen the test prompts is not known.")
         trained, measured = arms[name]["task"], arms[name]["eval"].get("task") or arms[name]["task"]
         if other := [f"task.{key}" for key in _SHOWN if trained.get(key) != measured.get(key)]:
             named = "task.kind" if "task.kind" in other else " and ".join(other)

@@ -58,6 +58,8 @@ class Specs:
 
         `engine` is resolved, and `rows` is the digest of the training split.
         """
+        if arm.is_external:
+            return self._external_run(arm, engine, rows)
         setup, train = Setup.of(arm), arm.train
         without = {key for key, _ in (*idle.for_other_arms(arm), *idle.in_training(arm), *idle.in_scoring(setup))}
         without |= {"eval", "adapter", *(() if setup.uses_judge else ("judge",))}
@@ -96,6 +98,20 @@ class Specs:
             before=values_before(TRAIN | PREPARE, arm, ["eval"]),
             saving=[train.save_every, train.keep],
         )
+
+    def _external_run(self, arm: Arm, engine: EngineConfig, rows: str | None) -> Spec:
+        """The engine is that of evaluation. A checkpoint's content joins the spec with its seed."""
+        settings: Entries = {"train.steps": 1, "train.schedule": "constant", "engine.kind": engine.kind}
+        content: Entries = {"model": self.model_id(arm.model)}
+        files = self.study.command_files(arm)
+        if arm.command:
+            settings |= {"command": arm.command} | {
+                f"task.{key}": getattr(arm.task, key) for key in ("system", "template")
+            }
+            content |= {"rows": rows, "the command's files": digest(sorted(files.values()))}
+            for script in self.study.scripts(arm):
+                content |= {f"the version of {name}": own for name, own in self.study.imported.get(script, {}).items()}
+        return Spec.of("train", settings, content, files=files, defaults=[], before={}, saving=[1, None])
 
     def samples(self, arm: Arm, setup: Setup, engine: EngineConfig, split: str, rows: str, policy: Entries) -> Spec:
         """The spec of the samples of a held-out split. `policy` names a checkpoint, and is empty for the base model."""

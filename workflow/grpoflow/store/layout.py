@@ -24,6 +24,7 @@ from grpoflow.study.models import has_content, listing, pin_path, pinned_ids
 from grpoflow.study.plan import auto_obstacle, evaluations, user_code
 from grpoflow.study.resolved import Study
 from grpoflow.study.setups import Setup
+from grpoflow.study.starts import Manifest
 from grpoflow.system import locks
 from grpoflow.system.files import staged
 from grpoflow.system.hashing import digest
@@ -142,6 +143,10 @@ class Store:
         """The message of a job that has failed for good, named by its stage and wildcards."""
         return self.failures / ".".join(map(str, job))
 
+    def failed(self) -> dict[str, str]:
+        """The message of each `failure` of the last command, by its name."""
+        return {path.name: path.read_text(encoding="utf-8") for path in sorted(self.failures.glob("[!.]*"))}
+
     def fail(self, failure: Path, message: str) -> None:
         """Leave a `failure`, if the disk has room for it. The job's exit code does not depend on that."""
         with suppress(OSError, UserError), staged(failure) as draft:
@@ -193,6 +198,13 @@ class ArmStore:
             arm.changed({"train": arm.train.for_prompts(self.data.record["counts"]["train"])}) if self.is_ready else arm
         )
 
+    def config_of(self, seed: int) -> Arm:
+        """`config`, with the adapter that another trainer's run has turned out to have."""
+        if self.config.is_external and self.is_ready and (outcome := self.run(seed).outcome).exists():
+            adapter = Manifest.model_validate({"model": "", "adapter": read_record(outcome)["adapter"]}).adapter
+            return self.config.changed({"adapter": adapter})
+        return self.config
+
     @cached_property
     def _specs(self) -> dict[str, Spec]:
         """By each kind of engine that the arm's runs may have."""
@@ -207,6 +219,8 @@ class ArmStore:
     def specs(self, seed: int) -> list[Spec]:
         """A run's spec. With `engine: auto` there is one for each engine that the hardware may give."""
         starts = {key: self._start_id(name, seed) for key, name in self.config.starts.items()}
+        if folder := (self.config.checkpoints or {}).get(str(seed)):
+            starts["checkpoints"] = self.store.model_id(folder)
         return [replace(each.changed({"seed": seed}), content=each.content | starts) for each in self._specs.values()]
 
     def _start_id(self, name: str, seed: int) -> str | None:
@@ -249,6 +263,7 @@ class ArmStore:
 
     def _had_older_verifier(self, run: Run) -> bool:
         rewarded = self.setup.uses_verifier and self.config.train.steps and not self.config.train.is_supervised
+        rewarded = rewarded and not self.config.is_external
         return bool(rewarded and run.origin().get("verifier", VERIFIER_VERSION) < VERIFIER_VERSION)
 
     def _with_own_saving(self, spec: Spec, seed: int) -> Run:

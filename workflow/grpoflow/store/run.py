@@ -58,6 +58,11 @@ class Run(Artifact):
         return Stored(self.folder / "tokenizer", is_sound=(self.folder / "tokenizer/tokenizer_config.json").exists)
 
     @property
+    def output(self) -> Path:
+        """The folder that an arm's `command` saves into. It outlasts a kill, so that the script can go on."""
+        return self.folder / "output"
+
+    @property
     def attempt_mark(self) -> Path:
         """Touched when a job takes the run up."""
         return self.family / f".{self.folder.name}.attempt"

@@ -86,7 +86,7 @@ def _idle(key: str, reason: str) -> Conflict:
 
 
 def _idle_settings(arm: Arm) -> Iterator[Conflict]:
-    given = [f"{name}." for name in flattened(arm.model_dump(exclude_defaults=True))]
+    given = [f"{name}." for name in flattened(arm.model_dump(exclude_defaults=True, exclude_unset=arm.is_external))]
     found = [Conflict(*each, Severity.FOREIGN) for each in idle.for_other_arms(arm)]
     found += [_idle(*each) for each in (*idle.in_training(arm), *idle.in_scoring(Setup.of(arm)))]
     return (each for each in found if any(name.startswith(f"{each.key}.") for name in given))
@@ -103,6 +103,10 @@ def _turns(arm: Arm) -> Iterator[Conflict]:
 
 
 def _sizes(arm: Arm) -> Iterator[Conflict]:
+    if arm.checkpoints and arm.command:
+        yield Conflict("command", "cannot be combined with checkpoints; make them two arms")
+    if arm.is_external:
+        return
     train, every = arm.train, arm.eval.every
     if train.completions > MAX_COMPLETIONS:
         yield Conflict("train.group_size", f"a step may have at most {MAX_COMPLETIONS:,} completions")

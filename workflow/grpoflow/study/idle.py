@@ -5,10 +5,10 @@ Giving one a value is refused, and a spec leaves them out, so that not even a ch
 
 from collections.abc import Iterator
 
-from grpoflow.config.settings import Arm
-from grpoflow.config.training import ALGORITHM
+from grpoflow.config.settings import Arm, GuardrailConfig
+from grpoflow.config.training import ALGORITHM, LOADING, TrainConfig
 from grpoflow.study.passthrough import LOSS_FIELDS, unmet_need
-from grpoflow.study.setups import Setup
+from grpoflow.study.setups import SAMPLING, Setup
 
 #: A setting's dotted name, and why it does nothing.
 Idle = Iterator[tuple[str, str]]
@@ -18,13 +18,24 @@ _ONE_UPDATE = "does nothing with iterations: 1 and minibatches: 1, where the pro
 
 def for_other_arms(arm: Arm) -> Idle:
     """Those that are for another kind of arm. A study may set them for all its arms, and this one then ignores them."""
-    if arm.train.is_supervised:
+    if arm.is_external:
+        yield from with_another_trainer(arm)
+    elif arm.train.is_supervised:
         names = [*(f"train.{name}" for name in sorted({*ALGORITHM, "group_size"})), "teacher"]
         for name in (*names, *(f"trl.{name}" for name in arm.trl if name in LOSS_FIELDS)):
             yield name, "does nothing with train.objective: sft"
     elif not arm.task.reward_functions:
         yield "task.columns.demonstration", "does nothing unless train.objective is sft"
     yield from without_turns(Setup.of(arm))
+
+
+def with_another_trainer(arm: Arm) -> Idle:
+    """All of training, apart from what says how an arm with `checkpoints` or a `command` is loaded and sampled."""
+    blocks = ("method", "adapter", "init_from", "teacher", "trl", "logging", "resources.shard", "resources.nodes")
+    train = (f"train.{name}" for name in TrainConfig.model_fields if name not in LOADING | SAMPLING)
+    guardrail = (f"guardrail.{name}" for name in GuardrailConfig.model_fields if name != "allow")
+    for name in (*blocks, *train, *guardrail) if arm.is_external else ():
+        yield name, "does nothing with `checkpoints` or `command`, where another trainer makes the results"
 
 
 def without_turns(setup: Setup) -> Idle:

@@ -14,14 +14,16 @@ from grpoflow.config.gates import gate_weights
 from grpoflow.config.judges import ApiJudgeConfig, JudgeConfig, JudgeWeights
 from grpoflow.config.settings import Arm
 from grpoflow.errors import UserError, suggest
+from grpoflow.study.checkpoints import saved_policy
 from grpoflow.study.document import Document, KeyPath, missing_file
 from grpoflow.study.imports import Helper, local_imports, package_versions
 from grpoflow.study.models import listing
 from grpoflow.study.plan import user_code
-from grpoflow.study.resolved import SHIPPED
+from grpoflow.study.resolved import SHIPPED, scripts_of
 from grpoflow.study.rubric import Rubric
 from grpoflow.study.setups import Setup
 from grpoflow.system.hashing import file_digest, folder_digest, folder_files
+from grpoflow.system.process import find_program
 
 SHIPPED_RUBRIC = Path(__file__).parents[1] / "judge" / "story_rubric.j2"
 SHIPPED_WEIGHTS = Path(__file__).parents[1] / "judge" / "weights-2.json"
@@ -58,9 +60,17 @@ class Inputs:
         self._model(name, ("teacher", "model"), arm.teacher_model)
         for key, target in user_code(arm):
             self._code(name, tuple(key.split(".")), target)
-        for path in arm.files:
+        for path in (*arm.files, *filter(os.path.isfile, scripts_of(arm.command or []))):
             if path not in self.files:
                 self.files[path] = self._declared(name, path)
+        if arm.command:
+            self._command(name, arm.command)
+        for seed, folder in (arm.checkpoints or {}).items():
+            try:
+                saved_policy(Path(folder))
+            except UserError as error:
+                raise self._document.arm_error(name, ("checkpoints", seed), str(error)) from None
+            self.model_listings.setdefault(folder, listing(Path(folder)))
         extras = {
             ("logging", "wandb"): ("wandb", arm.logging.wandb),
             ("logging", "tensorboard"): ("tensorboard", arm.logging.tensorboard),
@@ -91,6 +101,16 @@ class Inputs:
         if setup.uses_judge:
             self._judge(arm, ("judge",), setup.judge)
             self._judge(arm, ("eval", "judge"), setup.eval.judge or setup.judge)
+
+    def _command(self, arm: str, command: list[str]) -> None:
+        if not find_program(command[0]):
+            raise self._document.arm_error(arm, ("command",), f"{command[0]} is not a program that can be run here")
+        if len(command) > 1 and command[1].endswith((".py", ".sh")):
+            self._file(arm, ("command",), command[1])
+        for script in filter(os.path.isfile, scripts_of(command)):
+            self.imported.setdefault(
+                script, package_versions([Path(path) for path in self.files[script] if path.endswith(".py")])
+            )
 
     def _package(self, arm: str, package: str) -> None:
         try:

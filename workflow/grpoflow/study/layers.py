@@ -10,6 +10,7 @@ from grpoflow.config.settings import Arm, StudyFile
 from grpoflow.config.training import FUNCTIONS, FunctionConfig
 from grpoflow.errors import UserError, suggest
 from grpoflow.study.document import Document, KeyPath, missing_file, read_document
+from grpoflow.study.idle import with_another_trainer
 from grpoflow.study.sweeps import overlay
 
 METHODS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("config/methods/*.yaml"))}
@@ -90,6 +91,10 @@ def layered_error(layers: Sequence[Layer], family: str, key: KeyPath, reason: st
 def differences(arm: Arm, baseline: Arm) -> dict[str, tuple[Any, Any]]:
     """Each setting in which two arms differ, by dotted name, with the baseline's value and then the arm's."""
     theirs, ours = map(_in_effect, (baseline, arm))
+    unknown = tuple(f"{key}." for each in (arm, baseline) for key, _ in with_another_trainer(each))
+    theirs, ours = (
+        {k: value for k, value in each.items() if not f"{k}.".startswith(unknown)} for each in (theirs, ours)
+    )
     return {key: (theirs.get(key), ours.get(key)) for key in theirs | ours if theirs.get(key) != ours.get(key)}
 
 

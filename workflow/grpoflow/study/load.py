@@ -39,6 +39,7 @@ def load_study(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
     except ValidationError as errors:
         raise document.error(*describe_error(errors.errors()[0])) from None
     found = read_arms(top, data, document)
+    top = _with_seeds_of_checkpoints(top, found, document)
     _check_seeds(top, bool(found.sweeps), document)
     declared, borrowed = _borrowed_arms(top, found, document)
     entrants, sweeps = found.entrants | borrowed, found.sweeps
@@ -57,8 +58,8 @@ def load_study(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
     arms = {name: _with_columns(arm, inputs.code) for name, arm in arms.items()}
     comparison = _comparison(top.comparison, arms, bool(sweeps), document)
     starts = read_starts(arms, families, document, results)
-    idle = [name for name, arm in arms.items() if arm.files and not user_code(arm)]
-    if idle and not any(arm.files and user_code(arm) for arm in arms.values()):
+    idle = [name for name, arm in arms.items() if arm.files and not (user_code(arm) or arm.command)]
+    if idle and len(idle) == sum(bool(arm.files) for arm in arms.values()):
         raise document.arm_error(families[idle[0]], ("files",), "does nothing without a function or class of your own")
     return Study(
         source=path,
@@ -107,6 +108,22 @@ def _with_bases(path: Path, extending: tuple[Path, ...] = ()) -> Document:
         raise own.error(("extends",), f"needs `results` beside it, or this study would replace those of {name}")
     base = _with_bases(Path(name), extending)
     return replace(own, data=overlay(base.data, own.data), base=base)
+
+
+def _with_seeds_of_checkpoints(top: StudyFile, found: Arms, document: Document) -> StudyFile:
+    """Runs are paired by seed, so an arm with `checkpoints` needs one for each."""
+    for entrant in (each for each in found.entrants.values() if each.settings.checkpoints):
+        given = sorted(map(int, entrant.settings.checkpoints or ()))
+        if "seeds" not in top.model_fields_set:
+            top = top.model_copy(update={"seeds": given})
+        if lacking := [seed for seed in top.seed_list if seed not in given]:
+            reason = f"has no folder for seed {lacking[0]}, and runs are paired by the seeds {top.seed_list}"
+            raise document.arm_error(entrant.family, ("checkpoints",), reason)
+        if unused := [seed for seed in given if seed not in (*top.seed_list, *top.tuning.seeds)]:
+            found.warnings.append(
+                f"{entrant.family}: the checkpoints of {unused} are not among `seeds`, and are left out"
+            )
+    return top
 
 
 def _with_columns(arm: Arm, code: Mapping[str, str]) -> Arm:

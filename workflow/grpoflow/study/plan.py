@@ -41,7 +41,7 @@ def scorers_of(arm: Arm) -> list[Setup]:
 def job_gpus(arm: Arm, stage: str) -> int:
     """The GPUs that a stage's job can use on each of its nodes."""
     if stage == "train":
-        return arm.resources.processes + (0 if arm.train.is_supervised else arm.engine.own_gpus)
+        return arm.resources.processes + (0 if arm.train.is_supervised or arm.is_external else arm.engine.own_gpus)
     if stage == "sample":
         return 0 if arm.eval_engine.url else arm.eval_engine.own_gpus or 1
     return int(any(setup.eval.kl or scores_on_gpu(setup) for setup in Setup.measuring(arm).with_suites))
@@ -68,6 +68,7 @@ def job_secrets(arm: Arm, stage: str) -> set[str]:
     frozen = [each.frozen_engine for each in Setup.all_of(arm)]
     scorers = [*api_judges(arm), *frozen] if stage in ("train", "score") else []
     users = [*scorers, {"train": arm.engine, "sample": arm.eval_engine}.get(stage)]
+    users = [] if stage == "train" and arm.is_external else users
     return {user.api_key_env for user in users if user and user.api_key_env}
 
 

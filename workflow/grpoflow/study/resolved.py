@@ -1,5 +1,6 @@
 """A study with its overlays applied and its small files read: all that a job needs to know."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -124,7 +125,12 @@ class Study(BaseModel):
     @property
     def secrets(self) -> set[str]:
         """Every environment variable that holds one of the study's keys."""
-        return {name for arm in self.arms.values() for stage in ("train", "sample") for name in job_secrets(arm, stage)}
+        return {
+            name
+            for arm in self.arms.values()
+            for stage in ("train", "sample", "score")
+            for name in job_secrets(arm, stage)
+        }
 
     def arm(self, name: str) -> Arm:
         """The arm that a user named."""
@@ -135,6 +141,14 @@ class Study(BaseModel):
     def declared_files(self, files: Iterable[str]) -> dict[str, str]:
         """A hash of each file that an arm's `files` stands for, by its path from the working directory."""
         return {path: value for name in files for path, value in self.files[name].items()}
+
+    def scripts(self, arm: Arm) -> list[str]:
+        """Those of the files that an arm's command names which were there when the study was read."""
+        return [name for name in scripts_of(arm.command or []) if name in self.files]
+
+    def command_files(self, arm: Arm) -> dict[str, str]:
+        """A hash of each file that an arm's command is known to read."""
+        return self.declared_files([*arm.files, *self.scripts(arm)])
 
     def dependencies(self, file: str, files: Iterable[str]) -> dict[str, str]:
         """A hash of everything that a Python file is known to import, or to read in an arm that declares `files`."""
@@ -194,9 +208,20 @@ class Study(BaseModel):
     def training_models(self, arm: str) -> list[str]:
         """The pretrained models that an arm trains with."""
         own = self.arms[arm]
+        if own.is_external:
+            return [own.model, *dict.fromkeys((own.checkpoints or {}).values())]
         return list(dict.fromkeys(filter(None, [own.model, own.teacher_model, *self.scoring_models(Setup.of(own))])))
 
     def models(self, arm: str) -> list[str]:
         """Every pretrained model that an arm uses, in training or evaluation."""
         scoring = (name for scorer in scorers_of(self.arms[arm]) for name in self.scoring_models(scorer))
         return list(dict.fromkeys([*self.training_models(arm), *scoring, *(each.model for each in self.anchors(arm))]))
+
+
+def scripts_of(command: list[str]) -> list[str]:
+    """The files of code and settings that a command may name. Any other file may be one that it writes."""
+    named = [part.rpartition("=")[2] for part in command]
+    modules = [name.replace(".", "/") + ".py" for flag, name in itertools.pairwise(command) if flag == "-m"]
+    program = [name for name in command[:1] if "/" in name and not Path(name).is_absolute()]
+    found = [*program, *(name for name in named if name.endswith((".py", ".sh", ".yaml", ".yml", ".toml"))), *modules]
+    return list(dict.fromkeys(found))

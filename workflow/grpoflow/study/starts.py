@@ -23,7 +23,7 @@ ADAPTER_CODE = "adapter.py"
 #: The folder beside it that holds the local modules which it imports.
 ADAPTER_HELPERS = "adapter_helpers"
 PEFT_CONFIG = "adapter_config.json"
-_PEFT_VARIANTS = ("use_dora", "use_rslora", "modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias")
+PEFT_VARIANTS = ("use_dora", "use_rslora", "modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias")
 
 
 class Manifest(BaseModel):
@@ -56,8 +56,8 @@ def read_manifest(folder: Path) -> Manifest:
         if path.name == MANIFEST:
             return Manifest.model_validate_json(path.read_bytes())
         peft = json.loads(path.read_bytes())
-        if peft["peft_type"] != "LORA" or any(map(peft.get, _PEFT_VARIANTS)):
-            raise UserError(f"{path}: only a plain LoRA can be loaded, with none of {', '.join(_PEFT_VARIANTS)}")
+        if peft["peft_type"] != "LORA" or any(map(peft.get, PEFT_VARIANTS)):
+            raise UserError(f"{path}: only a plain LoRA can be loaded, with none of {', '.join(PEFT_VARIANTS)}")
         adapter = LoraAdapterConfig(rank=peft["r"], alpha=peft["lora_alpha"], target_modules=peft["target_modules"])
         return Manifest(model=peft["base_model_name_or_path"], revision=peft.get("revision"), adapter=adapter)
     except (ValueError, KeyError, TypeError) as error:
@@ -115,6 +115,8 @@ def read_starts(arms: dict[str, Arm], families: dict[str, str], document: Docume
     for name, arm in arms.items():
         for key, start in arm.starts.items():
             try:
+                if start in arms and arms[start].is_external and key == "init_from":
+                    raise UserError(f"{start} is made by another trainer; name one of its folders")
                 if start in arms:
                     saved = Manifest.of(arms[start], arms[start].model)
                 elif Path(start).is_dir():

@@ -4,6 +4,8 @@ import ctypes
 import logging
 import os
 import platform
+import shutil
+import sys
 import uuid
 from pathlib import Path
 
@@ -66,3 +68,14 @@ def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error)
+
+
+def program_path() -> str:
+    """`PATH` for a user's command. It begins with this Python's folder, so `python` has grpoflow's packages."""
+    return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+
+
+def find_program(name: str) -> str | None:
+    """The file that a command's first word stands for."""
+    found = shutil.which(name, path=program_path())
+    return found and str(Path(found).absolute())

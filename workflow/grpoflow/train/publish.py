@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpoflow.config.adapters import CustomAdapterConfig
+from grpoflow.config.settings import Arm
 from grpoflow.store.cards import mark_cards
 from grpoflow.store.formats import read_record
 from grpoflow.store.layout import ArmStore
@@ -28,10 +29,9 @@ _CARD = """\
 
 # Arm {arm}, seed {seed}
 
-`{base_model}` after {final_step} steps of {objective} on the `{task}` task, trained by grpoflow. The run {ending}.
+`{base_model}` {origin}.
 
 - Adapter: {adapter}
-- Reward weights: {weights}
 - Run key: `{key}`
 
 `model, tokenizer = grpoflow.load(path)` loads it.
@@ -53,6 +53,13 @@ def _ending(outcome: dict[str, Any]) -> str:
     return f"stopped early ({outcome['reason']})" if outcome["reason"] else "finished"
 
 
+def _origin(config: Arm, outcome: dict[str, Any]) -> str:
+    if config.is_external:
+        return "as another trainer left it"
+    steps = f"{outcome['final_step']} steps of {config.train.objective.upper()} on the `{config.task.kind}` task"
+    return f"after {steps}, trained by grpoflow with the rewards {config.reward_weights}. The run {_ending(outcome)}"
+
+
 def copy_result(arm: ArmStore, seed: int) -> dict[str, Any]:
     """Write the run's `final/`, `spec.json` and `run.json`, and return its outcome."""
     with lease(arm.store.published(arm.name, seed)):
@@ -60,9 +67,9 @@ def copy_result(arm: ArmStore, seed: int) -> dict[str, Any]:
 
 
 def _copy_result(arm: ArmStore, seed: int) -> dict[str, Any]:
-    run, folder, config = arm.run(seed), arm.store.published(arm.name, seed), arm.config
+    run, folder, config = arm.run(seed), arm.store.published(arm.name, seed), arm.config_of(seed)
     outcome = {"arm": arm.name, "seed": seed, **read_record(run.outcome), "key": run.spec.key}
-    manifest = _manifest(arm, outcome["base_model"], outcome["base_revision"])
+    manifest = _manifest(arm, config, outcome["base_model"], outcome["base_revision"])
     outcome["base_model"] = manifest.model
     with Stored(folder / "final").writing() as draft:
         shutil.copytree(run.stored_weights(outcome["final_step"]).require(Check.BYTES), draft)
@@ -73,12 +80,8 @@ def _copy_result(arm: ArmStore, seed: int) -> dict[str, Any]:
             _copy_code(arm.store.study, config.adapter.kind.rpartition(":")[0], draft)
         card = _CARD.format(
             front_matter=f"base_model: {outcome['base_model']}\n" if outcome["base_revision"] else "",
-            objective=config.train.objective.upper(),
-            task=config.task.kind,
-            ending=_ending(outcome),
-            adapter=config.adapter.model_dump_json(),
-            weights=config.reward_weights,
-            **outcome,
+            origin=_origin(config, outcome),
+            **outcome | {"adapter": config.adapter.model_dump_json()},
         )
         (draft / "README.md").write_text(card, encoding="utf-8")
     run.note()
@@ -89,14 +92,14 @@ def _copy_result(arm: ArmStore, seed: int) -> dict[str, Any]:
     return outcome
 
 
-def _manifest(arm: ArmStore, base_model: str, revision: str | None) -> Manifest:
+def _manifest(arm: ArmStore, config: Arm, base_model: str, revision: str | None) -> Manifest:
     """A local base model is named by where it is now, which need not be where it was in training."""
     if revision:
-        return Manifest.of(arm.config, base_model, revision)
+        return Manifest.of(config, base_model, revision)
     name = arm.config.model
     pin = read_record(arm.store.pin(name))
     identity = {"model_content": pin.get("content", pin["id"]), "model_listing": arm.store.study.model_listings[name]}
-    return Manifest.of(arm.config, str(Path(name).resolve())).model_copy(update=identity)
+    return Manifest.of(config, str(Path(name).resolve())).model_copy(update=identity)
 
 
 def _name_base(peft_config: Path, model: str) -> None:

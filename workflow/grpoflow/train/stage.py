@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 from grpoflow.cohort import Cohort, Member
 from grpoflow.config.judges import ApiJudgeConfig
@@ -19,11 +20,13 @@ from grpoflow.store.formats import describe_damage
 from grpoflow.store.layout import ArmStore, Store
 from grpoflow.store.published import is_published
 from grpoflow.store.seals import Check, Stored
+from grpoflow.study.checkpoints import check_vocabulary, saved_policy
 from grpoflow.study.plan import auto_obstacle, job_secrets
 from grpoflow.system import gpus
 from grpoflow.system.locks import claim
 from grpoflow.system.usercode import load_named
 from grpoflow.tasks.checked import sandbox_of
+from grpoflow.train.command import run_command
 from grpoflow.train.publish import publish
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,8 @@ def train(cohort: Cohort, dry: bool = False) -> None:
                 member.stack.push(functools.partial(_publish, member))
                 if _is_whole(member):  # perhaps by the job whose lease this one waited for
                     member.end()
+                elif member.arm.config.is_external:
+                    _take_in(member)
                 else:
                     claimed.append((member, _take_up(member, cohort.shared)))
         if claimed and claimed[0][0].arm.config.resources.world_size > 1:
@@ -113,6 +118,20 @@ def _take_up(member: Member, shared: Shared) -> Judge | None:
         build_judge(arm.store, second.judge, Caller("eval", arm.name, seed), shared).probe()
     run.reopen()
     return judge
+
+
+def _take_in(member: Member) -> None:
+    """Store what another trainer has made, after running it if it is the arm's command."""
+    from grpoflow.train.imported import import_policy
+
+    arm, run = member.arm, member.arm.run(member.seed)
+    run.attempt_mark.touch()
+    run.reopen()
+    if arm.config.checkpoints:
+        import_policy(member, saved_policy(Path(arm.config.checkpoints[str(member.seed)])), 0.0)
+    else:
+        import_policy(member, *run_command(arm, member.seed))
+    member.end()
 
 
 def _watch(member: Member) -> None:
@@ -212,9 +231,7 @@ def _refuse_other_tokenizer(arm: ArmStore, teacher: str) -> None:
         Renderer(locate(arm.store, name), None, arm.config.train.trust_remote_code).tokenizer.get_vocab()
         for name in (arm.config.model, teacher)
     )
-    if unlike := [token for token, number in ours.items() if theirs.get(token) != number]:
-        cause = f"{len(unlike):,} of its {len(ours):,} tokens, such as {min(unlike)!r}, have another id there"
-        raise UserError(f"teacher: {teacher} has another tokenizer than {arm.config.model}: {cause}")
+    check_vocabulary(f"teacher: {teacher}", theirs, arm.config.model, ours)
 
 
 def _refuse_cut_answers(arm: ArmStore) -> None:

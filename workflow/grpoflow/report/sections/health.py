@@ -41,7 +41,7 @@ def _weights(report: Report) -> Table:
     arms: dict[str, list[str]] = {}
     for arm, weights in report.config["weights"].items():
         terms = [f"{weight:g} \N{MULTIPLICATION SIGN} {name}" for name, weight in weights.items() if weight]
-        arms.setdefault(" + ".join(terms), []).append(arm)
+        arms.setdefault(" + ".join(terms) or "Another trainer's", []).append(arm)
     return Table(["Reward", "Arms"], [[reward, ", ".join(names)] for reward, names in arms.items()], left=2)
 
 

@@ -1,9 +1,11 @@
 """What a paper needs of a study: a LaTeX table of its results, and a paragraph on its methods."""
 
 import re
+import shlex
 from typing import Any
 
 from grpoflow.report.context import Report
+from grpoflow.report.measures import is_external
 from grpoflow.report.sections.ranking import ranked
 from grpoflow.report.sql import Rows
 from grpoflow.report.verdicts import label
@@ -73,7 +75,9 @@ def _escaped(text: object) -> str:
 
 
 def _methods(report: Report) -> str:
-    config, (first, *others) = report.config, report.arms
+    config = report.config
+    external = [arm for arm in report.arms if is_external(config["arms"][arm])]
+    first, *others = [arm for arm in report.arms if arm not in external] or external[:1]
     settings = {arm: flattened(values) for arm, values in config["arms"].items()}
     base, comparison = settings[first], config["comparison"]
     adapter = " ".join(
@@ -97,6 +101,13 @@ def _methods(report: Report) -> str:
         f"We trained {base['model']} on the {base['task.kind']} task with grpoflow.",
         f"The arm {first} used {', '.join(filter(None, given))}, and the reward {rewards}.",
     ]
+    if first in external:
+        sentences = [f"We compared results of {base['model']} on the {base['task.kind']} task with grpoflow."]
+    for arm in external:
+        command = config["arms"][arm].get("command")
+        sentences.append(
+            f"The arm {arm} was trained {f'by the command {shlex.join(command)}' if command else 'elsewhere'}."
+        )
     for arm in others:
         changes = [f"{key} = {setting(value)}" for key, value in settings[arm].items() if value != base.get(key)]
         sentences.append(f"The arm {arm} {'set ' + ', '.join(changes) if changes else 'had the same settings'}.")
