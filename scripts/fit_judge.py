@@ -29,10 +29,10 @@ LABELS = Path(__file__).with_name("story_labels.jsonl")
 HANNA = "Fitted on people's ratings in HANNA (Chhun et al., dig-team/hanna-benchmark-asg, MIT licence)."
 LAYERS, WORDS, FOLDS, RIDGE = 6, 80, 8, 5.0
 
-# Fitted to the ratings. Each upper limit is near the median of a small model's stories, so a policy that only
-# repeats the prompt's subject, avoids every repeated word or reaches for long words gains little.
+# Fitted to the ratings. Each upper limit is one that a quarter to a half of a small model's stories reach, so a policy
+# that only repeats the prompt's subject, avoids every repeated word or reaches for long words gains little.
 FITTED = [
-    Term(feature="relevance", low=-1, high=0.55, weight=0),
+    Term(feature="relevance", low=-1, high=0.7, weight=0),
     Term(feature="variety", low=0, high=0.9, weight=0),
     Term(feature="word_length", low=0, high=4.5, weight=0),
     Term(feature="surprisal", low=0, high=3.5, weight=0),
@@ -40,6 +40,8 @@ FITTED = [
 # Chosen, not fitted, in rating points, since the rated stories hardly show these faults. The fluency term is
 # one-sided: text that a language model finds odd loses, and text that it finds predictable gains nothing.
 PENALTIES = [
+    # Without this term a story that drifts costs nothing until a gate fails it, and diversity pays for the drift.
+    Term(feature="relevance", low=0.4, high=0.7, weight=1.0),
     Term(feature="surprisal", low=4.3, high=20, weight=-0.3),
     Term(feature="surprisal", low=5.0, high=20, weight=-0.6),
     Term(feature="repetition", low=0, high=1, weight=-0.8),
@@ -70,7 +72,7 @@ def fit(rated: Measured, ratings: Floats, labelled: Measured, is_story: Floats, 
     for measured, wanted, weight in ((rated, ratings, 1.0), (labelled, COMMENTARY_GAP * is_story, LABEL_WEIGHT)):
         design = np.hstack([measured[0], columns(measured, FITTED)]) / scales
         design -= design.mean(axis=0)
-        # The labels say nothing of fluency, so only the ratings may make up for the penalties.
+        # The labels say nothing of these faults, so only the ratings may make up for the penalties.
         penalty = columns(measured, PENALTIES) @ [term.weight for term in PENALTIES] if measured is rated else 0
         gram, moments = gram + weight * design.T @ design, moments + weight * design.T @ (wanted - penalty)
     solved = (np.linalg.solve(gram, moments) / scales).round(6).tolist()
