@@ -1,6 +1,7 @@
 """The renderer, the embedder and the torch engine."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -119,3 +120,20 @@ def test_the_embedder_reads_past_its_length_limit(models):
     same, other, short = load_embedder(models["embedder"]).embed([opening * 2, opening + "dog ran home " * 30, "cat"])
     assert same @ other < 0.95
     assert np.linalg.norm(short) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_what_rows_have_in_common_is_computed_once_and_changes_no_sample(tmp_path, architecture):
+    model, adapter = trained(tmp_path, architecture)
+    prompts = [(*range(7, 27), *end) for end in ((9,), (8, 9, 10), (12, 13))]
+    requests, sampling = [Request(ids, seed) for ids in prompts for seed in range(8)], replace(SAMPLING, top_k=2)
+    read = []
+    model.get_input_embeddings().register_forward_hook(lambda _, given, __: read.append(given[0].numel()))
+    together = generate(model, adapter, requests, sampling)
+    prefixes = {
+        (requests[each.index].prompt_ids, *each.token_ids[:n]) for each in together for n in range(len(each.token_ids))
+    }
+    assert sum(read) == (20 + 3 * 3 if architecture == "llama" else 3 * 23) + len(prefixes) - 3
+    for sample, alone in zip(together, generate(model, adapter, requests, sampling, batch_size=1), strict=True):
+        assert sample.token_ids == alone.token_ids
+        np.testing.assert_allclose(sample.logprobs, alone.logprobs, atol=1e-4)

@@ -14,6 +14,7 @@ import tiny
 from grpoflow.adapters.base import trainable
 from grpoflow.algorithms.own import OwnFunctions
 from grpoflow.core.records import Trajectory
+from grpoflow.models.positions import prompt_lengths
 from grpoflow.study.passthrough import PASSED
 from grpoflow.train.learner import Learner
 from stock import (
@@ -123,6 +124,22 @@ def test_only_the_policys_own_tokens_of_several_turns_are_in_the_loss(moon, monk
         rows.append(replace(row, logprobs=tuple(logprobs_of(built.model, row).tolist())))
     losses = [-advantage * logprobs_of(built.model, row) for row, advantage in zip(rows, ADVANTAGES, strict=True)]
     assert_gradient(built, batch_of(rows), over_tokens(losses))
+
+
+@pytest.mark.parametrize("adapter", [{}, {"position": "l1"}])
+def test_rows_that_begin_alike_share_those_tokens_and_keep_their_own_gradients(moon, adapter):
+    built, rows, read = Built(moon.edit(adapter=adapter, train={"micro_batch_size": 8})).stir(), [], []
+    for prompt, reply in (("456", "789"), ("456", "789"), ("456", "785"), ("456", "7"), ("45", "678"), ("455", "7")):
+        row = Trajectory(tuple(map(int, prompt + reply)), (*[False] * len(prompt), *[True] * len(reply)), None, 0)
+        rows.append(replace(row, logprobs=(0.0,) * len(reply)))
+    losses = []
+    for row, advantage in zip(rows, ADVANTAGES, strict=True):
+        with prompt_lengths(torch.tensor([[row.prompt_length]])):
+            losses.append(-advantage * logprobs_of(built.model, row))
+    assert_gradient(built, batch_of(rows), over_tokens(losses))
+    built.model.get_input_embeddings().register_forward_hook(lambda _, given, __: read.append(given[0].numel()))
+    built.learner.logprobs(rows)
+    assert read == [11 if adapter else 10]  # of 25
 
 
 def test_minibatches_are_updates_against_the_log_probs_from_before_the_first(moon):

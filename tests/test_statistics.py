@@ -10,7 +10,7 @@ from scipy import stats
 from grpoflow.report.context import Report
 from grpoflow.report.sections import summary
 from grpoflow.report.sql import query
-from grpoflow.stats.intervals import holm, paired_interval, seeds_needed
+from grpoflow.stats.intervals import holm, paired_interval, seeds_needed, variance_split
 from synthetic import Arm, Study, stories, sweeps, troubled
 
 #: Standard deviations of the seeds' effects, the prompts' effects and the rest.
@@ -240,3 +240,24 @@ def test_a_sweep_without_a_complete_arm(judge, failed, best):
     _, reft = judge(sweeps(), f"UPDATE runs SET chosen_step = NULL WHERE arm LIKE 'reft%' AND {failed}")
     assert reft["arm"] == best
     assert best or "No arm of the sweep reft has accuracy" in reft["text"]
+
+
+@pytest.mark.parametrize(
+    ("spreads", "best"), [((1, 0.1, 0.1), "seeds"), ((0.01, 1, 0.1), "prompts"), ((0, 0, 1), "samples")]
+)
+def test_the_variance_split_finds_each_source_and_predicts_the_width(spreads, best):
+    rng, (seeds, prompts, samples) = np.random.default_rng(0), (40, 60, 4)
+
+    def drawn(seeds, prompts, samples):
+        shapes = ((seeds, 1, 1), (1, prompts, 1), (seeds, prompts, samples))
+        return sum(rng.normal(0, spread, shape) for spread, shape in zip(spreads, shapes, strict=True))
+
+    def width(*sizes):
+        found = (paired_interval(drawn(*sizes).mean(2)) for _ in range(60))
+        return np.mean([each.high - each.low for each in found])
+
+    splits = [variance_split(drawn(seeds, prompts, samples).mean(2), spreads[2] ** 2 / samples) for _ in range(60)]
+    share, narrowed = np.mean([split[best] for split in splits], axis=0)
+    doubled = [size * (1 + (name == best)) for name, size in zip(splits[0], (seeds, prompts, samples), strict=True)]
+    assert share > 0.8
+    assert narrowed == pytest.approx(width(*doubled) / width(seeds, prompts, samples), abs=0.06)

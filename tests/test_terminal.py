@@ -17,7 +17,9 @@ def test_a_study_prints_few_lines_and_ends_with_its_verdict_or_its_cause(moon):
     (moon.folder / "flat.py").write_text("def moon(completions, **_):\n    return [0] * len(completions)")
     moon.edit(seeds=[1, 2], arms={"e1": {"task": {"reward": "flat.py:moon"}}}, resources={"runs_per_job": 4})
     moon.edit(train={"steps": 2}, guardrail={"tied_steps": 2})
-    assert re.search(r"rule train:.*Job stats:", moon.snakemake("-n"), re.S)
+    dry = moon.snakemake("-n")
+    assert (bool(re.search(r"train +1\n", dry)), len(dry.splitlines()) <= 30) == (True, True), dry
+    assert "rule train:" in moon.snakemake("-n", "-p")
     lines = moon.snakemake().splitlines()
     assert len(lines) <= 60
     assert not [line for line in lines if "when the DAG was created" in line]

@@ -83,6 +83,18 @@ def smoke(
 
 
 @app.command()
+def debug(
+    config: Config,
+    arm: ArmName = None,
+    paid: Annotated[bool, typer.Option("--paid", help="Call the study's API judges, at its expense.")] = False,
+) -> None:
+    """Take one step in this process and a scratch folder, and open pdb where your code raises."""
+    from grpoflow.commands.smoke import debug
+
+    debug(*_open(config, arm), paid=paid)
+
+
+@app.command()
 def preview(
     config: Config,
     arm: Annotated[str | None, typer.Option("--arm", help="The one arm to preview. Default: all.")] = None,

@@ -33,7 +33,8 @@ class LogHandler(LogHandlerBase):
         LogHandler.active, settings = self, self.common_settings
         self._usual = ColorizingTextHandler(settings.nocolor, sys.stdout if settings.stdout else sys.stderr)
         self._quiet_from, self._has_failed = math.inf, False
-        self._is_brief = not (settings.verbose or settings.printshellcmds or settings.quiet or settings.dryrun)
+        self._is_brief = not (settings.verbose or settings.printshellcmds or settings.quiet)
+        self._is_dry, self._has_counted = settings.dryrun, False
 
     def step_back(self) -> bool:
         """From now on, show only what grpoflow will not say itself. Returns False if the user has asked for more."""
@@ -46,6 +47,14 @@ class LogHandler(LogHandlerBase):
         event = getattr(record, "event", None)
         if self._is_brief and event == LogEvent.WORKFLOW_STARTED:  # a banner of 17 lines
             return
+        if self._is_brief and self._is_dry:  # the table of jobs says in 15 lines what their own say in hundreds
+            if (
+                event == LogEvent.JOB_INFO
+                or not str(record.msg).strip()
+                or (event == LogEvent.RUN_INFO and self._has_counted)
+            ):
+                return
+            self._has_counted |= event == LogEvent.RUN_INFO
         if record.created >= self._quiet_from:
             # grpoflow ends with the cause of a failed job, which Snakemake's lines about it would only bury.
             of_job = event == LogEvent.JOB_ERROR or "RuleException" in str(record.msg)

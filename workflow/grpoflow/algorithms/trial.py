@@ -1,7 +1,7 @@
 """Calls the user's functions on made-up batches, so that a mistake is found before a model loads."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -15,15 +15,17 @@ from grpoflow.study.setups import Setup
 
 log = logging.getLogger(__name__)
 
-_LONGEST, _STEPS = 64, 4
+_LONGEST, _STEPS = 64, 6
 
 
-def try_own_functions(arm: Arm, code: Mapping[str, str]) -> None:
-    """Raise `UserError` if one fails. Torch is imported only for a loss. The data's columns cannot be made up."""
+def try_own_functions(arm: Arm, code: Mapping[str, str], rows: Sequence[Example] = ()) -> None:
+    """Raise `UserError` if one fails. One that names `columns` is tried only on `rows` of the real data."""
     own, moves = OwnFunctions(arm, 0, code), dict[str, bool]()
-    if not arm.train.functions or any("columns" in own.names(key) for key in arm.train.functions):
-        return
     examples = [Example(f"{index:016x}", f"prompt {index}") for index in range(2 * arm.train.prompts_per_step)]
+    if any("columns" in own.names(key) for key in arm.train.functions):
+        examples = list(rows)
+    if not arm.train.functions or len(examples) < arm.train.prompts_per_step:
+        return
     algorithm, random, key = Algorithm(own), np.random.default_rng(0), ""
     try:
         for step in range(1, _STEPS + 1):  # the functions share their state, so they are called in training's order
@@ -60,9 +62,14 @@ def _group(example: Example, arm: Arm, random: np.random.Generator) -> RolloutGr
 
 
 def _score(arm: Arm, turn: int) -> GroupScore:
-    """By turns a group with one right answer, with one wrong one, with none right and with all right."""
-    size = arm.train.group_size
-    rewards_G = (np.arange(size) < (1, size - 1, 0, size)[(turn - arm.train.prompts_per_step) % 4]).astype(np.float64)
+    """By turns a group with one right answer, one wrong one, none right, all right, and twice with graded rewards.
+
+    A method that learns from only some of a group, such as its shortest completions, finds a signal in the last kind.
+    """
+    size, kind = arm.train.group_size, (turn - arm.train.prompts_per_step) % _STEPS
+    rewards_G = np.random.default_rng(turn).random(size)
+    if kind < 4:
+        rewards_G = (np.arange(size) < (1, size - 1, 0, size)[kind]).astype(np.float64)
     return GroupScore(
         dict.fromkeys([*arm.reward_weights, *Setup.of(arm).added_channels], rewards_G), {}, [PASS] * size, {}
     )

@@ -1,21 +1,21 @@
 """`grpoflow check`."""
 
 import json
-from contextlib import closing
+import sys
+from contextlib import redirect_stdout
 from typing import Any
 
-from grpoflow.algorithms.trial import try_own_functions
 from grpoflow.commands.memory import print_memory
 from grpoflow.commands.terminal import print_table
+from grpoflow.commands.trials import try_user_code
 from grpoflow.config.judges import ApiJudgeConfig
 from grpoflow.config.settings import Arm
 from grpoflow.data.overlaps import overlaps, prepared_ids
-from grpoflow.environments.host import Host, problem_of
 from grpoflow.judge.estimate import ASSUMPTIONS, Counts, study_calls, total_usd
 from grpoflow.pipeline.grouping import Grouping
 from grpoflow.pipeline.preflight import preflight, require_budget
 from grpoflow.pipeline.prepare import sized
-from grpoflow.pipeline.screening import entries_of, splits_of
+from grpoflow.pipeline.screening import splits_of
 from grpoflow.report.cost import dollars
 from grpoflow.report.wording import count, setting
 from grpoflow.stats.sequential import look_level
@@ -35,11 +35,9 @@ def check(store: Store, as_json: bool = False) -> None:
     require_budget(store)
     store, counts = sized(store, sparing=True)
     study = store.study
-    for arm in {(arm.train, tuple(arm.reward_weights.items())): arm for arm in study.arms.values()}.values():
-        try_own_functions(arm, study.code)
+    with redirect_stdout(sys.stderr):  # so that the user's prints stay out of the JSON
+        try_user_code(store)
     setups = [setup for arm in study.arms.values() for setup in Setup.all_of(arm)]
-    for setup in {each.task.model_dump_json(): each for each in setups if each.task.has_turns}.values():
-        _try_episode(store, setup)
     if as_json:
         print(json.dumps(_plan(study, counts), indent=2))
         return
@@ -128,16 +126,6 @@ def _plan(study: Study, counts: Counts) -> dict[str, Any]:
         "budget_usd": study.budget_usd,
         "warnings": study.warnings,
     }
-
-
-def _try_episode(store: Store, setup: Setup) -> None:
-    """Load the environment and the tools, and reset the first problem, unless its data must first be downloaded."""
-    with closing(Host(store.study, setup)) as host:
-        if all(isinstance(source, str) for source in setup.task.data):
-            example = next(entries_of(store, setup)).example
-            with closing(host.open(example, problem_of(setup, example))) as session:
-                session.answer()
-                session.ask("close").answer()
 
 
 def _ids(store: Store, setup: Setup) -> dict[str, set[str]] | None:

@@ -1,12 +1,17 @@
-"""`grpoflow smoke`."""
+"""`grpoflow smoke` and `grpoflow debug`, which train one arm for a moment in this process."""
 
+import pdb
 import sys
 import tempfile
 import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 
 from grpoflow.cohort import Cohort
+from grpoflow.commands.terminal import print_table
 from grpoflow.config.judges import ApiJudgeConfig, EmbeddedJudgeConfig, JudgeWeights
 from grpoflow.config.settings import LoggingConfig
 from grpoflow.errors import UserError
@@ -25,27 +30,73 @@ from grpoflow.study.plan import api_judges
 from grpoflow.study.resolved import SHIPPED, Study
 from grpoflow.study.setups import Setup
 from grpoflow.system import gpus, machine
+from grpoflow.system.imports import user_files
+from grpoflow.system.usercode import describe_failure, user_traceback
 from grpoflow.train.stage import train
 
 _BATCHES = 2
 
 
-def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
-    """Try one arm at its real sizes. Only paid calls leave a trace, in the study's ledger and cache."""
-    preflight(store)
-    if paid:
-        require_budget(store)
-    store, counts = sized(store)
-    gpus.use(gpus.visible(), store.study.arms[name].resources.processes)
+@contextmanager
+def _scratch(store: Store, name: str, paid: bool, batches: int) -> Iterator[Store]:
+    """A prepared store for a short run of one arm. Only paid calls leave a trace, in the study's ledger and cache."""
     if store.study.arms[name].is_external:
         raise UserError(f"{name} is made by another trainer, so there is nothing to try; name another arm with --arm")
-    seed, trainer_gb = store.study.seeds[0], 0.0
+    gpus.use(gpus.visible(), store.study.arms[name].resources.processes)
     with tempfile.TemporaryDirectory(prefix="grpoflow-smoke-") as folder:
-        scratch = Store(_trial(store.study, name, Path(folder), paid and not dry), store if paid else None)
+        scratch = Store(_trial(store.study, name, Path(folder), paid, batches), store if paid else None)
         for model in scratch.study.models(name):
             pin(scratch, model)
         for setup in Setup.all_of(scratch.study.arms[name]):
             prepare(scratch, setup)
+        yield scratch
+
+
+def _checked(store: Store, paid: bool) -> tuple[Store, Counts]:
+    preflight(store)
+    if paid:
+        require_budget(store)
+    return sized(store)
+
+
+def debug(store: Store, name: str, paid: bool) -> None:
+    """Learn from one batch with all of the user's code in this process, and with no time limit on it."""
+    store, seed = _checked(store, paid)[0], store.study.seeds[0]
+    alone = {"resources.processes": 1, "resources.nodes": 1, "resources.shard": False, "resources.reward_timeout": 1e7}
+    arms = store.study.arms | {name: store.study.arms[name].changed(alone)}
+    store = Store(store.study.model_copy(update={"arms": arms, "is_debugged": True}))
+    with _scratch(store, name, paid, 1) as scratch:
+        try:
+            with Cohort(scratch, [(name, seed)]) as cohort:
+                train(cohort)
+        except Exception as error:
+            _post_mortem(error)
+            raise
+        record = read_record(scratch.arm(name).run(seed).step_file(1))
+    columns = ("prompt_id", "completion", "gate", "reward", "advantage")
+    print_table(columns, ([_shown(row.get(column)) for column in columns] for row in record["rollouts"]))
+    print(", ".join(f"{key} {_shown(value)}" for key, value in record["figures"].items() if value is not None))
+
+
+def _shown(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+def _post_mortem(error: BaseException) -> None:
+    """Stop in the exception that has passed through the user's code, if one has."""
+    if any(frame.filename in user_files for frame in traceback.extract_tb(error.__traceback__)):
+        print(user_traceback(error), file=sys.stderr)
+        pdb.post_mortem(error.__traceback__)
+        raise UserError(f"your code raised {describe_failure(error, '')}") from error
+    if error.__cause__:
+        _post_mortem(error.__cause__)
+
+
+def smoke(store: Store, name: str, dry: bool, paid: bool) -> None:
+    """Try one arm at its real sizes."""
+    store, counts = _checked(store, paid)
+    seed, trainer_gb = store.study.seeds[0], 0.0
+    with _scratch(store, name, paid and not dry, _BATCHES) as scratch:
         with Cohort(scratch, [(name, seed)]) as cohort:
             train(cohort, dry)
         if not dry:
@@ -73,10 +124,10 @@ def _warn_of_ties(history: History) -> None:
         print(f"warning: {effect}. Likely cause, {cause_of_ties(history)}", file=sys.stderr)
 
 
-def _trial(study: Study, name: str, results: Path, paid: bool) -> Study:
+def _trial(study: Study, name: str, results: Path, paid: bool, batches: int) -> Study:
     """The study with one short arm, and with the embedded judge standing in unless calls may be paid for."""
     arm = study.arms[name]
-    steps = _BATCHES * arm.train.iterations
+    steps = batches * arm.train.iterations
     changes: dict[str, object] = {"train": arm.train.model_copy(update={"steps": steps}), "logging": LoggingConfig()}
     evaluation = arm.eval.model_copy(update={"suites": {}, "metrics": {}, "anchor": None})
     changes["eval"] = evaluation
@@ -109,7 +160,7 @@ def _trial(study: Study, name: str, results: Path, paid: bool) -> Study:
 
 
 def _project(study: Study, counts: Counts, step_seconds: float, prompt_seconds: float) -> None:
-    steps = sum(study.arms[name].train.steps for name, _ in study.runs)
+    steps = sum(study.own_steps(name) for name, _ in study.runs)
     prompts = sum(study_prompts(study, counts).values())
     minutes = (steps * step_seconds + prompts * prompt_seconds) / 60
     print(f"A step takes {step_seconds:.1f} s, and evaluating a prompt {prompt_seconds:.1f} s.")

@@ -145,6 +145,9 @@ class Arm(Block):
     adapter: AnyAdapterConfig = LoraAdapterConfig()
     init_from: Annotated[str | None, TRAIN | BY_CONTENT] = Field(None, min_length=1)
     """Start from a saved adapter's folder, or from the result of the arm of this name with the same seed."""
+    fork_from: Annotated[str | None, TRAIN | BY_CONTENT, Before(None)] = Field(None, min_length=1)
+    """Take over the steps of the arm of this name, with their optimiser state, and [go on from its
+    end](../docs/sharing.md#forking-at-a-step) under this arm's settings. `train.steps` counts the shared steps too."""
     teacher: Annotated[Annotated[str, Field(min_length=1)] | TeacherConfig | None, TRAIN | BY_CONTENT] = None
     """The policy that the KL penalty pulls towards: a saved adapter's folder, an arm's name, or `{model: NAME}` for
     another model with the same tokenizer. Unset: the starting policy."""
@@ -206,8 +209,10 @@ class Arm(Block):
 
     @property
     def starts(self) -> dict[str, str]:
-        """The arm or the saved policy that each of `init_from` and `teacher` names."""
-        return {key: name for key in ("init_from", "teacher") if isinstance(name := getattr(self, key), str)}
+        """The arm or the saved policy that each of `init_from`, `fork_from` and `teacher` names."""
+        return {
+            key: name for key in ("init_from", "fork_from", "teacher") if isinstance(name := getattr(self, key), str)
+        }
 
     @property
     def teacher_model(self) -> str | None:

@@ -14,6 +14,7 @@ from typing import Any
 from grpoflow.config.tasks import EnvTaskConfig, SandboxedTaskConfig
 from grpoflow.core.records import Example
 from grpoflow.environments import messages, worker
+from grpoflow.environments.instance import Blueprint, Instance
 from grpoflow.environments.messages import Problem, Reply
 from grpoflow.errors import UserError
 from grpoflow.models.chats import chat_of
@@ -65,6 +66,8 @@ class Session:
         except (EOFError, ConnectionError):
             raise UserError(f"{self._label}: its process ended during {self._call}") from None
         replay_openings(reply.opened, self._workspace)
+        with self._workspace.entered():
+            print(reply.printed, end="")
         if reply.failure:
             raise UserError(f"{self._label}: {reply.failure}")
         return reply.result
@@ -74,6 +77,23 @@ class Session:
         self.connection.close()
 
 
+class _LocalSession(Session):
+    """An episode in the job's own process, where a debugger can stop in it. It has no time limit."""
+
+    def __init__(self, instance: Instance) -> None:
+        self._instance, self.connection = instance, Pipe()[0]
+
+    def ask(self, call: str, *arguments: object) -> Session:
+        self._result = getattr(self._instance, call)(*arguments)
+        return self
+
+    def is_ready(self) -> bool:
+        return True
+
+    def answer(self) -> Any:
+        return self._result
+
+
 class Host:
     """Starts the process that loads an arm's environment and tools. It gets none of the study's keys."""
 
@@ -81,6 +101,18 @@ class Host:
         task = self._task = setup.task
         self._name, self._timeout = task.environment or ", ".join(task.tools), setup.resources.env_timeout
         self._workspace = Workspace.current  # episodes are played outside it, among those of other runs
+        first = messages.Setup(
+            task.environment,
+            task.env_args if isinstance(task, EnvTaskConfig) else {},
+            task.tools,
+            study.code,
+            task.sandbox.model_dump() if isinstance(task, SandboxedTaskConfig) else {},
+            self._timeout,
+            bool(task.reward or setup.added_channels),
+        )
+        self._local = Blueprint(first) if study.is_debugged else None
+        if self._local:
+            return
         self._control, theirs = socket.socketpair()
         variables = {name: value for name, value in os.environ.items() if name not in study.secrets}
         with theirs:
@@ -91,15 +123,6 @@ class Host:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        first = messages.Setup(
-            task.environment,
-            task.env_args if isinstance(task, EnvTaskConfig) else {},
-            task.tools,
-            study.code,
-            task.sandbox.model_dump() if isinstance(task, SandboxedTaskConfig) else {},
-            self._timeout,
-            bool(task.reward or setup.added_channels),
-        )
         try:
             with Connection(os.dup(self._control.fileno())) as line:
                 line.send(first)
@@ -110,6 +133,8 @@ class Host:
 
     def open(self, example: Example, problem: Problem) -> Session:
         """A new process for one episode, which has been asked to `reset`."""
+        if self._local:
+            return _LocalSession(Instance(self._local)).ask("reset", problem)
         ours, theirs = Pipe()
         with theirs, suppress(ConnectionError):  # the session reports it
             socket.send_fds(self._control, [b"+"], [theirs.fileno()])
@@ -118,6 +143,8 @@ class Host:
 
     def close(self) -> None:
         """End the process and any episodes, which get a few seconds to close their environments."""
+        if self._local:
+            return
         self._control.close()
         try:
             self._process.wait(worker.CLOSING_SECONDS + 1)

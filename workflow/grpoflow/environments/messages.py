@@ -58,8 +58,9 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Reply:
-    """A call's result, or the message of its failure, and the files that the user's code opened meanwhile."""
+    """A call's result, or the message of its failure, and what the user's code opened and printed meanwhile."""
 
     result: Start | Outcome | None
     failure: str | None
     opened: list[Opening]
+    printed: str = ""

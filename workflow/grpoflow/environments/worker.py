@@ -5,12 +5,13 @@ run beside the others, and can be killed. This one ends, and takes its children 
 """
 
 import functools
+import io
 import os
 import signal
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -86,10 +87,10 @@ def _answer(instance: Instance, job: Connection, setup: Setup, opened: list[Open
 
 def _attempt(name: str, work: Callable[[], Any], setup: Setup, seconds: float, opened: list[Opening]) -> Reply:
     """Do one call within its time limit, and put any failure into words."""
-    result = failure = None
+    result, failure, printed = None, None, io.StringIO()
     call = {"tools": "a tool call", "finish": "get_reward"}.get(name, name)
     try:
-        with time_limit(seconds):
+        with redirect_stdout(printed), time_limit(seconds):
             result = work()
     except TimedOut as error:
         failure = f"{call} took more than resources.env_timeout ({seconds:g} s)\n{user_traceback(error, False)}"
@@ -99,7 +100,7 @@ def _attempt(name: str, work: Callable[[], Any], setup: Setup, seconds: float, o
         failure = f"{call} raised {describe_failure(error, setup.env or '')}\n{user_traceback(error)}"
     events = list(dict.fromkeys(opened))
     opened.clear()
-    return Reply(result, failure, events)
+    return Reply(result, failure, events, printed.getvalue())
 
 
 def _end_group() -> None:

@@ -92,7 +92,7 @@ def study_calls(study: Study, counts: Counts) -> list[Calls]:
     return [
         calls
         for name, prompts in study_prompts(study, counts).items()
-        for calls in planned_calls(study, name, len(study.seeds_of(name)) * study.arms[name].train.steps, prompts)
+        for calls in planned_calls(study, name, len(study.seeds_of(name)) * study.own_steps(name), prompts)
     ] + _calls_for_tau(study, counts)
 
 

@@ -29,7 +29,7 @@ from grpoflow.system.deadline import Interrupted
 from grpoflow.system.files import remove
 from grpoflow.system.process import describe, file_handler, set_up_process
 from grpoflow.system.secrets import take_secret
-from grpoflow.system.workspace import Workspace
+from grpoflow.system.workspace import Workspace, labelled_prints
 
 log = logging.getLogger("grpoflow.jobs")
 
@@ -80,7 +80,9 @@ def _publish(store: Store, arm: str, seed: str) -> None:
 
 
 def _final(store: Store, arm: str) -> None:
-    _copy(Stored(store.published(arm, store.study.seeds[0]) / "final"), store.study.results / arm / "final")
+    first, final = store.published(arm, store.study.seeds[0]) / "final", store.study.results / arm / "final"
+    _copy(Stored(first), final)
+    Stored(final).link_to_equals(lambda _, path: first / path.relative_to(final))  # the store can restore both
     remove(store.study.results / arm / OUTDATED)
     mark_cards(store, arm, store.study.seeds[0])
 
@@ -142,7 +144,7 @@ def work_through(store: Store, stage: str, job: str, log_file: Path) -> None:
         log.info("%s: %d runs share this job", stage, len(runs))
     cohort = Cohort(store, runs, failed)
     try:
-        with ExitStack() as stack, _gpus(store, stage, job, runs), cohort:
+        with ExitStack() as stack, _gpus(store, stage, job, runs), labelled_prints(), cohort:
             for member, own in zip(cohort.members, logs.values(), strict=True):
                 stack.enter_context(_own_log(own, member.workspace) if own != log_file else nullcontext())
             cohort_stage(stage)(cohort)

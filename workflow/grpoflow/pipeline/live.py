@@ -98,6 +98,7 @@ class LiveView:
     def _show(self) -> None:
         self._show_warnings()
         with suppress(UserError, OSError, duckdb.Error):  # a job was replacing a file, so the next look will do
+            self._show_failures()
             rows = self._rows(Store(self._study))
             if self._console.is_terminal:
                 self._draw(rows)
@@ -112,6 +113,13 @@ class LiveView:
                 if line not in self._said:
                     self._said.add(line)
                     self._console.print(line)
+
+    def _show_failures(self) -> None:
+        """Each cause is named as soon as it is known. The command ends with every failure in full."""
+        for name, message in Store(self._study).failed().items() if not self._stopped.is_set() else ():
+            if (cause := message.partition("\n")[0]) not in self._said:
+                self._said.add(cause)
+                self._console.print(f"{name} has failed: {cause}")
 
     def _draw(self, rows: list[_Row]) -> None:
         """A table that is too long for the screen shows the runs that are under way first."""

@@ -16,6 +16,7 @@ from grpoflow.report.measures import is_external
 from grpoflow.report.outcomes import OUTCOMES, outcomes_of
 from grpoflow.report.selections import selections
 from grpoflow.report.sql import Rows, as_table, insert, query
+from grpoflow.report.variance import variance_columns
 from grpoflow.stats.decisions import NO_INTERVAL, Row, Rule, corrected, is_testable, row_of
 from grpoflow.stats.intervals import ALPHA, holm
 from grpoflow.stats.metrics import default_margin
@@ -79,6 +80,8 @@ def add_contrasts(db: DuckDBPyConnection) -> None:
         main = table[rule.metric]
         main |= rule.needs(table, pairing.differences, level, guard_level)
         main |= _further_cost(db, [arm, baseline], main)
+        if rule.metric in pairing.differences:
+            main |= variance_columns(db, [arm, baseline], pairing.seeds, rule.metric, pairing.differences[rule.metric])
         ids = {"contrast": index, "arm": arm, "baseline": baseline}
         shared = ids | {"repeated_seeds": pairing.repeated, "planned_seeds": len(pairing.seeds)}
         trained = _trained_prompts(db, [arm, baseline])

@@ -62,7 +62,8 @@ CREATE TABLE contrasts (
     by_seed JSON, missing_in_seeds INTEGER, flagged_seeds JSON, verdict_without VARCHAR,
     margin DOUBLE, more_collapses INTEGER, trained_prompts INTEGER,
     why VARCHAR, suspect BOOLEAN, from_finishing DOUBLE, from_content DOUBLE,
-    clean_estimate DOUBLE, clean_low DOUBLE, clean_high DOUBLE
+    clean_estimate DOUBLE, clean_low DOUBLE, clean_high DOUBLE,
+    seeds_share DOUBLE, prompts_share DOUBLE, samples_share DOUBLE, buy_next VARCHAR, width_if_bought DOUBLE
 );
 CREATE TABLE flagged_runs (arm VARCHAR, seed BIGINT, kind VARCHAR, reason VARCHAR, lacks_values BOOLEAN);
 CREATE TABLE equal_cost (

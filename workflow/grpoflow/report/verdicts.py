@@ -82,6 +82,7 @@ def verdict(
             _margin(quality, rule, main["margin"], main["verdict"]) if quality else "",
             f"Not both arms measure {phrase(guard)}, so the margin was not checked." if unchecked else "",
             _outlook(main),
+            _variance(main) if main["verdict"] == "open" and main.get("buy_next") else "",
             _gaps(main, main.get("planned_seeds") or len(config["seeds"])),
             *detail,
         ]
@@ -229,6 +230,15 @@ def _outlook(main: Row) -> str:
         unsettled = f"even {MOST_SEEDS} seeds would not settle {subject} on these test prompts"
         return settle or f"If these figures hold, {unsettled}."
     return settle
+
+
+def _variance(main: Row) -> str:
+    seeds, prompts, samples = (f"{main[f'{name}_share']:.0%}" for name in ("seeds", "prompts", "samples"))
+    what = {"seeds": "seeds", "prompts": "test prompts", "samples": "eval.samples"}[main["buy_next"]]
+    return (
+        f"Of the variance, {seeds} comes from seeds, {prompts} from prompts and {samples} from samples. The best buy "
+        f"is twice the {what}, which would narrow the interval by about {1 - main['width_if_bought']:.0%}."
+    )
 
 
 def _gaps(main: Row, seeds: int) -> str:

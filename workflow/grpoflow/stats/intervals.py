@@ -72,12 +72,8 @@ def seeds_needed(differences_SP: Floats, alpha: float = ALPHA, null: float = 0.0
     seeds, prompts = differences_SP.shape
     if min(seeds, prompts) < 2:
         return None
-    mean = float(np.nanmean(differences_SP))
-    residuals_SP = differences_SP - np.nanmean(differences_SP, axis=0) - np.nanmean(differences_SP, axis=1)[:, None]
-    free = max(np.count_nonzero(~np.isnan(differences_SP)) - seeds - prompts + 1, 1)
-    residual = float(np.nansum((residuals_SP + mean) ** 2) / free)
+    mean, (_, of_prompts, residual) = float(np.nanmean(differences_SP)), _components(differences_SP)
     of_seeds = _variance_of_means(differences_SP, axis=1)
-    of_prompts = max(_variance_of_means(differences_SP, axis=0) - residual / seeds, 0)
     of_seeds -= min(of_seeds, residual / prompts) * (1 - 1 / prompt_factor)
     prompts *= prompt_factor
     for count in range(seeds + 1 if prompt_factor == 1 else max(seeds, ENOUGH_SEEDS), MOST_SEEDS + 1):
@@ -86,6 +82,43 @@ def seeds_needed(differences_SP: Floats, alpha: float = ALPHA, null: float = 0.0
         if abs(mean - null) > _reach(parts, alpha) + stdtrit(df, POWER) * se:
             return count
     return None
+
+
+def variance_split(differences_SP: Floats, of_samples: float | None) -> dict[str, tuple[float, float]]:
+    """For seeds, prompts and samples: their share of the mean's variance, and the interval's width with twice as many.
+
+    The width is relative to the present one. `of_samples` is the variance that sampling gives one pair's difference. If
+    that is not known, all that seeds and prompts leave unexplained is put down to it.
+    """
+    differences_SP = _without_empty(differences_SP)
+    seeds, prompts = differences_SP.shape
+    if seeds < ENOUGH_SEEDS or prompts < 2:
+        return {}
+    of_seeds, of_prompts, residual = _components(differences_SP)
+    sampling = residual if of_samples is None else min(residual, of_samples)
+
+    def width(seeds: int, prompts: int, residual: float) -> float:
+        both = residual / (seeds * prompts)
+        return _reach([(of_seeds / seeds + both, seeds - 1), (of_prompts / prompts + both, prompts - 1)], ALPHA)
+
+    # A seed's luck on single prompts shrinks with more prompts, and not with more samples.
+    found = {
+        "seeds": (of_seeds / seeds, width(2 * seeds, prompts, residual)),
+        "prompts": ((of_prompts + (residual - sampling) / seeds) / prompts, width(seeds, 2 * prompts, residual)),
+        "samples": (sampling / (seeds * prompts), width(seeds, prompts, residual - sampling / 2)),
+    }
+    total, now = sum(part for part, _ in found.values()), width(seeds, prompts, residual)
+    return {name: (part / total, then / now) for name, (part, then) in found.items()} if total > _LEAST_P**2 else {}
+
+
+def _components(differences_SP: Floats) -> tuple[float, float, float]:
+    """The variances of the seeds' effects, of the prompts' effects and of the rest, by a two-way analysis."""
+    seeds, prompts = differences_SP.shape
+    residuals_SP = differences_SP - np.nanmean(differences_SP, axis=0) - np.nanmean(differences_SP, axis=1)[:, None]
+    free = max(np.count_nonzero(~np.isnan(differences_SP)) - seeds - prompts + 1, 1)
+    residual = float(np.nansum((residuals_SP + np.nanmean(differences_SP)) ** 2) / free)
+    of_seeds = max(_variance_of_means(differences_SP, axis=1) - residual / prompts, 0)
+    return of_seeds, max(_variance_of_means(differences_SP, axis=0) - residual / seeds, 0), residual
 
 
 def _reach(parts: list[tuple[float, int]], alpha: float) -> float:

@@ -172,10 +172,10 @@ class Specs:
         return Spec.of("score", {"metric": "kl"}, {"samples": samples})
 
     def _code(self, code: Iterable[tuple[str, str]], setup: Setup) -> Entries:
-        """A function is known by its name and its file's text, so that moving the file reruns nothing."""
+        """A function is known by its name and what it can reach, so that moving the file reruns nothing."""
         found, study = Entries(), self.study
         for key, file, name in ((key, *target.rpartition(":")[::2]) for key, target in code):
-            found[f"{key} {name}"] = digest(study.code[file], study.dependencies(file, setup.files))
+            found[f"{key} {name}"] = study.code_id(f"{file}:{name}", setup.files)
             found |= {f"the version of {package}": own for package, own in study.imported.get(file, {}).items()}
         return found
 

@@ -219,6 +219,8 @@ class ArmStore:
     def specs(self, seed: int) -> list[Spec]:
         """A run's spec. With `engine: auto` there is one for each engine that the hardware may give."""
         starts = {key: self._start_id(name, seed) for key, name in self.config.starts.items()}
+        if (stem := self.config.fork_from) and starts["fork_from"]:  # its steps and its state count as well
+            starts["fork_from"] = digest(starts["fork_from"], self.store.arm(stem).run(seed).spec.key)
         if folder := (self.config.checkpoints or {}).get(str(seed)):
             starts["checkpoints"] = self.store.model_id(folder)
         return [replace(each.changed({"seed": seed}), content=each.content | starts) for each in self._specs.values()]
@@ -304,12 +306,29 @@ class ArmStore:
         def first_gap(run: Run) -> int | None:  # step 0 needs no training, so it is no gap
             return min(self._gaps(run, seed, own.steps, Check.CHANGED).keys() - {0}, default=None)
 
-        return own.resume(self.lenders(seed), first_gap)
+        if not self.config.fork_from:
+            return own.resume(self.lenders(seed), first_gap, self._is_stem)
+        stem = self.store.arm(self.config.fork_from)
+        shared, whose = stem.run(seed), f"fork_from: {stem.name} seed {seed}"
+        if stem.data.digests["train"] != self.data.digests["train"]:
+            raise UserError(f"{whose} has other training prompts, and those cannot change within a run")
+        if reason := read_record(shared.outcome)["reason"]:
+            raise UserError(f"{whose} stopped early ({reason}), so there is nothing to go on from")
+        if (start := own.resume([*self.lenders(seed), shared], first_gap, self._is_stem)) < shared.steps:
+            raise UserError(f"{whose} lacks a checkpoint that this arm evaluates; give both the same eval.every")
+        return start
+
+    @cached_property
+    def _is_stem(self) -> bool:
+        """Whether another arm forks from this one, and so needs the trainer's state at its last step."""
+        return any(arm.fork_from == self.name for arm in self.store.study.arms.values())
 
     def damage(self, seed: int, check: Check) -> list[Path]:
         """What is lost of an ended run. A checkpoint that is no longer needed for any samples does not count."""
         run = self.run(seed)
         if found := run.damage(check):
+            return found
+        if self._is_stem and not read_record(run.outcome)["reason"] and (found := run.state_damage(check)):
             return found
         gaps = self._gaps(run, seed, read_record(run.outcome)["final_step"], min(check, Check.CHANGED))
         return [path for paths in gaps.values() for path in paths]

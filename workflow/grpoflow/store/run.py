@@ -187,6 +187,11 @@ class Run(Artifact):
             parts.append(self._stored_steps)
         return found + [path for part in parts for path in part.damage(check)]
 
+    def state_damage(self, check: Check) -> list[Path]:
+        """The trainer's state at the last step, if it is lost."""
+        state = self.trainer_state(self.steps)
+        return [] if state.is_dir() and (check < Check.PLANNING or self._matches(self.steps, "state")) else [state]
+
     def restore(self, *published: Path) -> None:
         """Mend what can be copied back: the records from their seals, and the result from `published` folders."""
         self.beginning.restore()
@@ -205,16 +210,18 @@ class Run(Artifact):
         remove(self.stored.seal)
         remove(self.outcome)
 
-    def resume(self, lenders: Iterable["Run"], first_gap: Callable[["Run"], int | None]) -> int:
+    def resume(self, lenders: Iterable["Run"], first_gap: Callable[["Run"], int | None], with_state: bool) -> int:
         """Go back to the newest sound checkpoint, another run's if that is further on, and return its step.
 
         `lenders` have the same weights at every step. `first_gap` gives a run's first step whose checkpoint is needed
-        and lost, since training must pass that step again.
+        and lost, since training must pass that step again. If `with_state`, even the last step must have its state.
         """
         for draft in list(self.family.rglob(".*.draft")):
             remove(draft)
         runs = [self, *(run for run in lenders if run.folder != self.folder)]
-        starts = [(run._newest_usable(self.steps, first_gap(run)), run.folder == self.folder, run) for run in runs]
+        starts = [
+            (run._newest_usable(self.steps, first_gap(run), with_state), run.folder == self.folder, run) for run in runs
+        ]
         start, own, donor = max(starts, key=lambda found: found[:2])
         if start < self.steps and not self.stored_weights(self.steps).damage(Check.CHANGED):
             kept = self.set_aside(self.weights(self.steps))
@@ -248,12 +255,13 @@ class Run(Artifact):
         remove(self.stored_weights(step).seal)
         remove(self.checkpoint(step))
 
-    def _newest_usable(self, goal: int, gap: int | None) -> int:
+    def _newest_usable(self, goal: int, gap: int | None, with_state: bool) -> int:
         last = min(goal, goal if gap is None else gap - 1, max(self.saved_steps(), default=0))
         last = self._sound_steps(last)
         for step in reversed(self.saved_steps()):
-            if 0 < step <= last and (step == goal or self.trainer_state(step).is_dir()):
-                if not self.stored_weights(step).damage(Check.BYTES) and (step == goal or self._matches(step, "state")):
+            is_end = step == goal and not with_state
+            if 0 < step <= last and (is_end or self.trainer_state(step).is_dir()):
+                if not self.stored_weights(step).damage(Check.BYTES) and (is_end or self._matches(step, "state")):
                     return step
                 log.warning("%s is damaged; going back to the one before", self.checkpoint(step))
         return 0

@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 
 from grpoflow.errors import UserError
 from grpoflow.store.formats import Damaged, read_record, write_record
-from grpoflow.system.files import remove, staged
+from grpoflow.system.files import remove, share, staged
 from grpoflow.system.hashing import digest, file_digest, folder_files
 
 #: A model card is the user's to edit, so only its loss is damage.
 _EDITABLE = "README.md"
 #: A journal only grows.
 _APPENDED = ".jsonl"
+_LEAST_LINKED_BYTES = 2**20
 
 
 class Check(IntEnum):
@@ -96,6 +97,17 @@ class Stored:
             )
         if entries != known:
             self._write_seal(entries, self.path.read_text(encoding="utf-8") if self.copied else None)
+
+    def link_to_equals(self, first_with: Callable[[str, Path], Path]) -> None:
+        """Make each large file a hard link to the first one with its hash, which `first_with` keeps track of."""
+        entries = self.entries()
+        for name, entry in entries.items():
+            path = self.path / name
+            first = first_with(entry.sha256, path) if entry.size >= _LEAST_LINKED_BYTES else path
+            if first != path and first.is_file() and file_digest(first) == entry.sha256:
+                with staged(path) as draft:
+                    share(first, draft)
+        self.record({name: entry.sha256 for name, entry in entries.items()})
 
     def entries(self) -> dict[str, Entry]:
         """What the seal says of each file, by relative name. A single file's name is empty."""

@@ -202,7 +202,7 @@ class _Memory:
                 names = ", ".join(name.removeprefix("files: ") for name in dependencies)
                 self.warnings.append(
                     f"{file} depends on {names}, which an earlier release did not record. Its runs adopt these files "
-                    f"as they are now; if one has changed since those runs, edit {file} to train them anew"
+                    f"as they are now; if one has changed since those runs, edit the function to train anew"
                 )
 
     def write(self) -> None:

@@ -31,7 +31,8 @@ def for_other_arms(arm: Arm) -> Idle:
 
 def with_another_trainer(arm: Arm) -> Idle:
     """All of training, apart from what says how an arm with `checkpoints` or a `command` is loaded and sampled."""
-    blocks = ("method", "adapter", "init_from", "teacher", "trl", "logging", "resources.shard", "resources.nodes")
+    blocks: tuple[str, ...] = ("method", "adapter", "init_from", "fork_from", "teacher", "trl", "logging")
+    blocks += ("resources.shard", "resources.nodes")
     train = (f"train.{name}" for name in TrainConfig.model_fields if name not in LOADING | SAMPLING)
     guardrail = (f"guardrail.{name}" for name in GuardrailConfig.model_fields if name != "allow")
     for name in (*blocks, *train, *guardrail) if arm.is_external else ():

@@ -1,6 +1,7 @@
 """A study with its overlays applied and its small files read: all that a job needs to know."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -14,8 +15,10 @@ from grpoflow.config.rewards import MIDDLE_SCORE
 from grpoflow.config.settings import Arm
 from grpoflow.errors import UserError, suggest
 from grpoflow.study.plan import api_judges, job_secrets, scorers_of
+from grpoflow.study.reach import reach
 from grpoflow.study.setups import Setup
 from grpoflow.study.sweeps import Swept
+from grpoflow.system.hashing import digest
 
 #: The name under which `Study.rubrics` and `Study.judge_weights` hold the file that the package ships.
 SHIPPED = ""
@@ -78,6 +81,8 @@ class Study(BaseModel):
     overrides: dict[str, Any]
     #: Whether this is the copy that a controller has made for its jobs.
     is_frozen: bool = False
+    #: Whether `grpoflow debug` runs it, which keeps episodes in the one process.
+    is_debugged: bool = False
     #: About settings that do not stop the study.
     warnings: list[str] = []
 
@@ -155,6 +160,16 @@ class Study(BaseModel):
         declared = {f"files: {path}": value for path, value in self.declared_files(files).items()}
         return self.helpers.get(file, {}) | declared
 
+    def code_id(self, target: str, files: Iterable[str]) -> str:
+        """A hash of what `file.py:name` can reach in its file, of the modules that the file imports, and of `files`."""
+        file, _, name = target.rpartition(":")
+        sources = {digest(text): text for text in self.code.values()}
+        helpers = {label: reach(sources[own]) for label, own in self.helpers.get(file, {}).items() if own in sources}
+        # A module that imports the file in turn may use any of its names.
+        lines = (line for text in helpers.values() for line in text.splitlines() if "import" in line)
+        is_imported = any(Path(file).stem in re.findall(r"\w+", line) for line in lines)
+        return digest(reach(self.code[file], None if is_imported else name), self.dependencies(file, files) | helpers)
+
     def rubric_of(self, judge: ApiJudgeConfig) -> str:
         """The text of a judge's rubric."""
         return self.rubrics[judge.rubric or SHIPPED]
@@ -198,6 +213,11 @@ class Study(BaseModel):
     def parents(self, arm: str) -> list[str]:
         """The arms whose results an arm starts from or is taught by."""
         return [name for name in self.arms[arm].starts.values() if name in self.arms]
+
+    def own_steps(self, arm: str) -> int:
+        """The steps that each of an arm's runs takes itself, after those that it forks from."""
+        stem = self.arms[arm].fork_from
+        return self.arms[arm].train.steps - (self.arms[stem].train.steps if stem else 0)
 
     def for_prompts(self, counts: Mapping[str, int]) -> "Study":
         """This study with `epochs` turned into `steps`, given some arms' numbers of training prompts."""

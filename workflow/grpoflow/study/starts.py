@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +24,10 @@ ADAPTER_CODE = "adapter.py"
 #: The folder beside it that holds the local modules which it imports.
 ADAPTER_HELPERS = "adapter_helpers"
 PEFT_CONFIG = "adapter_config.json"
+_FIXED_BY_STEM = (
+    *("model", "adapter", "init_from", "resources.shard", "train.optimizer"),
+    *("train.iterations", "train.max_lag", "train.save_every", "train.keep"),
+)
 PEFT_VARIANTS = ("use_dora", "use_rslora", "modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias")
 
 
@@ -110,11 +115,13 @@ class Starts:
 
 
 def read_starts(arms: dict[str, Arm], families: dict[str, str], document: Document, results: Path) -> Starts:
-    """Hash each saved policy, and refuse an `init_from` or `teacher` that does not fit its arm."""
+    """Hash each saved policy, and refuse an `init_from`, `fork_from` or `teacher` that does not fit its arm."""
     starts, checked = Starts(), set()
     for name, arm in arms.items():
         for key, start in arm.starts.items():
             try:
+                if key == "fork_from":
+                    _check_fork(start, arms, arm)
                 if start in arms and arms[start].is_external and key == "init_from":
                     raise UserError(f"{start} is made by another trainer; name one of its folders")
                 if start in arms:
@@ -139,6 +146,21 @@ def read_starts(arms: dict[str, Arm], families: dict[str, str], document: Docume
         circle = error.args[1]
         raise document.error(("arms", families[circle[0]]), f"arms start from each other: {circle}") from None
     return starts
+
+
+def _check_fork(start: str, arms: dict[str, Arm], arm: Arm) -> None:
+    """Refuse a stem whose steps and saved state this arm could not go on from."""
+    if start not in arms:
+        raise UserError(f"no arm {start!r}; {suggest(start, arms)}")
+    stem = arms[start]
+    if stem.is_external or stem.train.epochs or arm.train.epochs or not 0 < stem.train.steps < arm.train.steps:
+        raise UserError(f"give {start} the shared steps as train.steps, and this arm more, as its steps in all")
+    if {stem.train.schedule, arm.train.schedule} != {"constant"}:
+        raise UserError("both arms need train.schedule: constant, since any other depends on a run's length")
+    for key in _FIXED_BY_STEM:
+        theirs, ours = map(attrgetter(key), (stem, arm))
+        if theirs != ours:
+            raise UserError(f"{key} differs from that of {start}, and cannot change within a run")
 
 
 def _check_base(start: str, saved: Manifest, arm: Arm, results: Path) -> list[str]:

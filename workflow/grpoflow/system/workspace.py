@@ -1,11 +1,12 @@
 """What would be global if a run had the process to itself: its code's modules, and what that code has read."""
 
+import logging
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TextIO, cast
 
 import numpy as np
 
@@ -36,6 +37,44 @@ class Workspace:
 
 
 Workspace.current = Workspace()
+
+
+class _Labelled:
+    """Stands in for stdout, and passes on each whole line with the name of the run that printed it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._begun = stream, dict[str, str]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        run = Workspace.current.name
+        *lines, self._begun[run] = (self._begun.get(run, "") + text).split("\n")
+        for line in lines:
+            self._show(run, line)
+        return len(text)
+
+    def end(self) -> None:
+        for run, line in self._begun.items():
+            if line:
+                self._show(run, line)
+
+    def _show(self, run: str, line: str) -> None:
+        line = f"{run}: {line}" if run else line
+        print(line, file=self._stream, flush=True)
+        logging.getLogger(__name__).debug("%s", line)
+
+
+@contextmanager
+def labelled_prints() -> Iterator[None]:
+    """In this block, what the user's code prints names its run, and goes to the logs as well as to the terminal."""
+    stream = _Labelled(sys.stdout)
+    try:
+        with redirect_stdout(cast("TextIO", stream)):
+            yield
+    finally:
+        stream.end()
 
 
 def seed_global_generators(*occasion: object) -> None:

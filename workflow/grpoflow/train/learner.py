@@ -63,10 +63,9 @@ class Learner:
         arm, seed = own.arm, own.seed
         self.model, self._arm, self._seed, self._own, self._reference = model, arm, seed, own, reference
         #: What the user's functions want to know of each token, and only a pass of the policy can tell.
-        self._asked = sorted(
-            distributed.from_leader(lambda: own.names("advantage") & {"entropy", "certainty"})
-            | ({"entropy"} if "batch_entropy" in own.names("loss_type") else set())
-        )
+        named = distributed.from_leader(lambda: own.names("advantage")) if arm.train.own_advantage else set()
+        named |= {"entropy"} if "batch_entropy" in own.names("loss_type") else set()
+        self._asked = sorted(named & {"entropy", "certainty"})
         self._trl = TrlLoss(arm, seed, model.config, tokenizer, shares_weights)
         self.args = self._trl.args
         self._objective = Objective(own, self._trl, shares_weights)
@@ -116,7 +115,7 @@ class Learner:
         if distributed.size() > 1 and "state" in self._own.names("loss_type"):  # only the leader's is saved
             self._own.memory.state = _leaders(self._own.memory.state)
         of_batch = batch_figures(batch, self._arm)
-        learning_rate, tallies, norms = self._scheduler.get_last_lr()[0], [], []
+        learning_rate, tallies, norms = self.optimizer.param_groups[0]["lr"], [], []
         for micro_batches in updates or [[]]:  # with every group dropped there is no gradient, and no weight moves
             tallies += self.backward(micro_batches, step, of_batch)
             clip = clip_sharded_gradients if self.sharded else torch.nn.utils.clip_grad_norm_
@@ -171,10 +170,15 @@ class Learner:
             self.history.save(folder)
 
     def load_state(self, folder: Path) -> None:
-        """Read what `save_state` wrote."""
+        """Read what `save_state` wrote. The learning rate and the other settings stay this arm's, as a fork needs."""
+        settings = [
+            {key: own for key, own in group.items() if key != "params"} for group in self.optimizer.param_groups
+        ]
         state = torch.load(folder / "optimizer.pt", map_location="cpu", weights_only=True, mmap=bool(self.sharded))
         (self.sharded or self.optimizer).load_state_dict(state)
-        self._scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
+        done = self._scheduler.last_epoch = torch.load(folder / "scheduler.pt", weights_only=True)["last_epoch"]
+        for group, own, factor in zip(self.optimizer.param_groups, settings, self._scheduler.lr_lambdas, strict=True):
+            group.update(own, lr=own["initial_lr"] * factor(done))
         self._own.load(folder)
         if self.history:
             self.history.load(folder)

@@ -67,7 +67,7 @@ class LogProbs(torch.nn.Module):
         self.model, self._chunked = model, [chunked]  # in a list, lest its parameters be registered a second time
         self._train, self._with_aux_loss, self._entropy_in_loss = train, with_aux_loss, entropy_in_loss
         self._filters = train.top_p < 1 or train.top_k > 0
-        self.packs = can_pack(model)
+        self.packs, self._is_plain_lora = can_pack(model), is_plain_lora
         if self.packs:
             enable_packing(model)
         whole = self._filters or entropy_in_loss or loading.dtype(train.dtype) != torch.float32
@@ -76,7 +76,8 @@ class LogProbs(torch.nn.Module):
 
     def forward(self, rows: Sequence[Trajectory], with_certainty: bool = False) -> TokenScores:
         """Score some trajectories in one pass. Those that have `support_sizes` are renormalised over that many."""
-        given = (packed if self.packs else padded)(rows, loading.device())
+        device = loading.device()
+        given = packed(rows, device, not self._is_plain_lora) if self.packs else padded(rows, device)
         scored_BT, counts = given.labels_BT != IGNORED, [row.policy_tokens for row in rows]
         arguments = (
             given.arguments | {"use_cache": False} | ({"output_router_logits": True} if self._with_aux_loss else {})
@@ -95,7 +96,9 @@ class LogProbs(torch.nn.Module):
                 output = self._chunked[0](**arguments, shift_labels=given.labels_BT, fused_lm_head=True)
                 logprobs_N = output.log_probs[scored_BT]
                 values = (logprobs_N, logprobs_N, output.entropy[scored_BT], torch.zeros_like(logprobs_N))
-        logprobs, unfiltered, entropy, sizes, *certainty = (list(value_N.split(counts)) for value_N in values)
+        logprobs, unfiltered, entropy, sizes, *certainty = (
+            list(each.index_select(0, given.order_N).split(counts)) for each in values
+        )
         aux_loss = output.aux_loss if self._with_aux_loss else None
         return TokenScores(logprobs, unfiltered, entropy, sizes, aux_loss, *certainty)
 
@@ -117,6 +120,7 @@ class LogProbs(torch.nn.Module):
         if rows[0].support_sizes is None:
             sizes_N = support_sizes(logprobs_NV, self._train.top_p, self._train.top_k)
         else:
-            sizes_N = labels_N.new_tensor([size for row in rows for size in row.support_sizes or ()])
+            of_rows_N = labels_N.new_tensor([size for row in rows for size in row.support_sizes or ()])
+            sizes_N = torch.zeros_like(labels_N).scatter_reduce(0, given.order_N, of_rows_N, "amax")
         logprobs_N = restrict(logprobs_NV, sizes_N, labels_N).gather(1, labels_N[:, None])[:, 0]
         return logprobs_N, unfiltered_N, entropy_N, sizes_N, *certainty

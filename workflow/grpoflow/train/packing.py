@@ -1,4 +1,4 @@
-"""A micro-batch as one sequence, with no padding and each distinct prompt in it once."""
+"""A micro-batch as one sequence, with no padding, and with the tokens that several rows begin with in it once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,8 +24,10 @@ class ModelInput:
 
     #: The model's keyword arguments.
     arguments: dict[str, Any]
-    #: The next token at each position, or `IGNORED`. Read row by row, the others are the policy's tokens in order.
+    #: The next token at each position, or `IGNORED`.
     labels_BT: Tensor
+    #: For each of the policy's tokens, row by row, its place among the positions that have a label.
+    order_N: Tensor
     #: For adapters that act on some positions only.
     prompt_lengths: Tensor
 
@@ -74,26 +76,27 @@ def padded(rows: Sequence[Trajectory], device: torch.device) -> ModelInput:
         "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True).to(device),
     }
     labels = pad_sequence([torch.tensor([*_labels(row), IGNORED]) for row in rows], True, IGNORED)
-    return ModelInput(arguments, labels.to(device), torch.tensor([[row.prompt_length] for row in rows], device=device))
+    order_N = torch.arange(sum(row.policy_tokens for row in rows), device=device)
+    lengths = torch.tensor([[row.prompt_length] for row in rows], device=device)
+    return ModelInput(arguments, labels.to(device), order_N, lengths)
 
 
-def packed(rows: Sequence[Trajectory], device: torch.device) -> ModelInput:
-    """One row for all. Trajectories with the same prompt share its tokens, less the last, whose label differs."""
-    prefixes: dict[tuple[int, ...], range] = {}
+def packed(rows: Sequence[Trajectory], device: torch.device, by_length: bool = True) -> ModelInput:
+    """One row for all, as a tree. Trajectories share a token if they agree up to it and in its label.
+
+    With `by_length` they must also agree in their prompt's length, which an adapter may act by.
+    """
+    nodes: dict[tuple[int, int, int], int] = {}  # by parent, token and label
     entries: list[tuple[int, ...]] = []  # token, label, position, row, prompt length
     places: list[Tensor] = []  # where each row's tokens are in the sequence
     for index, row in enumerate(rows):
         length = row.prompt_length
-        own = [
-            (token, label, at, index, length)
-            for at, (token, label) in enumerate(zip(row.token_ids, _labels(row), strict=False))
-        ]
-        prefix = row.token_ids[: length - 1]
-        if prefix not in prefixes:
-            prefixes[prefix] = range(len(entries), len(entries) + len(prefix))
-            entries += own[: len(prefix)]
-        places.append(torch.tensor([*prefixes[prefix], *range(len(entries), len(entries) + len(own) - len(prefix))]))
-        entries += own[len(prefix) :]
+        path = [-1 - length * by_length]
+        for at, (token, label) in enumerate(zip(row.token_ids, _labels(row), strict=False)):
+            path.append(nodes.setdefault((path[-1], token, label), len(entries)))
+            if path[-1] == len(entries):
+                entries.append((token, label, at, index, length))
+        places.append(torch.tensor(path[1:]))
 
     tokens, labels, positions, indices, lengths = torch.tensor(entries, device=device).T
     places_BL = pad_sequence(places, batch_first=True).to(device)
@@ -104,4 +107,5 @@ def packed(rows: Sequence[Trajectory], device: torch.device) -> ModelInput:
         "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device),
         "layout": (places_BL, indices * places_BL.shape[1] + positions),
     }
-    return ModelInput(arguments, labels[None], lengths[None])
+    scored, visited = labels != IGNORED, torch.cat(places).to(device)
+    return ModelInput(arguments, labels[None], (scored.cumsum(0) - 1)[visited[scored[visited]]], lengths[None])

@@ -98,7 +98,7 @@ class TrainingRun:
         if learner.logprobs.packs and not config.resources.shard:
             use_onednn(policy.model)
         log.info("training by the %s path", "packed" if learner.logprobs.packs else "general")
-        from_leader(self._save_beginning)
+        from_leader(lambda: self._save_beginning(shared))
         if start:
             policy.load(self._stored.weights(start))
         if 0 < start < train.steps:
@@ -153,7 +153,7 @@ class TrainingRun:
             self.learner.check_finite(self.policy.renderer.render([Example("", "a")])[0])
             self._end(None, self.config.train.steps)
 
-    def _save_beginning(self) -> None:
+    def _save_beginning(self, shared: Shared) -> None:
         """Call it while the weights are those of step 0, which follow from the seed alone."""
         run, label = self._stored, self._member.label
         if not (self._start and run.beginning.restore()):
@@ -166,6 +166,8 @@ class TrainingRun:
             run.save(0, lambda weights, _: self._write_checkpoint(weights, None), self.config.train.kept_every)
         with run.tokenizer.writing() as draft:
             self.policy.renderer.tokenizer.save_pretrained(draft)
+        for stored in (run.stored_weights(0), run.tokenizer):  # both can be made again, so one copy is enough
+            stored.link_to_equals(lambda sha256, path: shared.once(("file", sha256), lambda: path))
         if self._start:
             log.info("%s: carrying on from step %d", label, self._start)
 

@@ -25,6 +25,7 @@ from grpoflow.study.plan import auto_obstacle, job_secrets
 from grpoflow.system import gpus
 from grpoflow.system.locks import claim
 from grpoflow.system.usercode import load_named
+from grpoflow.system.workspace import labelled_prints
 from grpoflow.tasks.checked import sandbox_of
 from grpoflow.train.command import run_command
 from grpoflow.train.publish import publish
@@ -183,7 +184,7 @@ def _in_worker(arm: ArmStore, seed: int, dry: bool) -> None:
     from grpoflow.train import distributed
 
     _require_gpu(arm)
-    with Cohort(arm.store, [(arm.name, seed)]) as cohort:
+    with labelled_prints(), Cohort(arm.store, [(arm.name, seed)]) as cohort:
         [member], judge = cohort.members, None
         member.arm = arm
         with member.working():

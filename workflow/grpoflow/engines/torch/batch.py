@@ -1,4 +1,4 @@
-"""Decodes one batch. Each distinct prompt is read once, and rows leave the batch as they finish."""
+"""Decodes one batch. Rows share a place in the decoder until they differ, and leave it as they finish."""
 
 import math
 from collections import defaultdict
@@ -46,11 +46,10 @@ def decode(decoder: Decoder, rows: Sequence[Row], device: torch.device) -> Itera
     prompts = [torch.tensor(ids, device=device) for _, ids in places]
     ids = pad_sequence(prompts, batch_first=True, padding_side="left")
     mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
-    copies = torch.tensor([places[row.adapter, row.request.prompt_ids] for row in rows], device=device)
+    slots = [places[row.adapter, row.request.prompt_ids] for row in rows]
     longest = max(row.sampling.max_tokens for row in rows)
     pasts = {(row.adapter, row.request.prompt_ids): cast("Past | None", row.request.past) for row in rows}
-    logits = decoder.start(ids, mask, longest, BatchPast.of(list(pasts.values()), list(map(len, prompts))))[copies]
-    decoder.select(copies)
+    logits = decoder.start(ids, mask, longest, BatchPast.of(list(pasts.values()), list(map(len, prompts))))
 
     # Each sample has its own stream of random numbers, so they do not depend on its neighbours.
     streams = [np.random.default_rng(row.request.seed) for row in rows]
@@ -60,9 +59,14 @@ def decode(decoder: Decoder, rows: Sequence[Row], device: torch.device) -> Itera
     live = list(range(len(rows)))
     for position in range(longest):
         noise_B2S = torch.from_numpy(np.stack([_noise(streams[row], side) for row in live])).to(device)
-        chosen = _draw_each(logits, noise_B2S, [rows[row].sampling for row in live])
-        keep = []
-        for slot, (row, (token, logprob)) in enumerate(zip(live, chosen, strict=True)):
+        chosen = _draw_each(
+            logits[slots] if slots != list(range(len(logits))) else logits,
+            noise_B2S,
+            [rows[row].sampling for row in live],
+        )
+        #: The rows that go on, by their slot and their token. A decoder that cannot branch gets one for each row.
+        branches: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for row, slot, (token, logprob) in zip(live, slots, chosen, strict=True):
             tokens[row].append(token)
             logprobs[row].append(logprob)
             ended = token in rows[row].sampling.stop_ids
@@ -70,16 +74,22 @@ def decode(decoder: Decoder, rows: Sequence[Row], device: torch.device) -> Itera
                 past = decoder.past(slot) if rows[row].sampling.continues else None
                 yield Sample(row, tokens[row], logprobs[row], not ended, past=past)
             else:
-                keep.append(slot)
-        if not keep:
+                branches[slot, token, 0 if decoder.can_branch else row].append(row)
+        if not branches:
             return
-        if len(keep) < len(live):
-            kept = set(keep)
-            last = [slot for slot in keep if slot >= len(keep)]  # these fill the gaps, so that no other row moves
-            keep = [slot if slot in kept else last.pop() for slot in range(len(keep))]
-            decoder.select(torch.tensor(keep, device=device))
-            live = [live[slot] for slot in keep]
-        logits = decoder.step(torch.tensor([tokens[row][-1] for row in live], device=device))
+        order = _in_place(list(branches))
+        if (parents := [branch[0] for branch in order]) != list(range(len(logits))):
+            decoder.select(torch.tensor(parents, device=device))
+        live = [row for branch in order for row in branches[branch]]
+        slots = [slot for slot, branch in enumerate(order) for _ in branches[branch]]
+        logits = decoder.step(torch.tensor([branch[1] for branch in order], device=device))
+
+
+def _in_place(branches: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """An order in which as many branches as possible keep their slot, so that little of the cache is moved."""
+    staying = {branch[0]: branch for branch in branches}
+    moving = (branch for branch in branches if staying[branch[0]] != branch or branch[0] >= len(branches))
+    return [staying.get(slot) or next(moving) for slot in range(len(branches))]
 
 
 def _noise(stream: np.random.Generator, side: int) -> Floats:

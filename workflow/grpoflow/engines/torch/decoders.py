@@ -13,6 +13,9 @@ from grpoflow.models.positions import positions_of, prompt_lengths
 class Decoder(Protocol):
     """Holds the attention cache of a batch whose prompts are padded on the left."""
 
+    #: Whether `select` may still take a row several times after the first `step`.
+    can_branch: bool
+
     def start(self, ids_BT: Tensor, mask_BT: Tensor, new_tokens: int, past: BatchPast | None = None) -> Tensor:
         """Read what `past` lacks of the prompts, and return the logits of their next tokens."""
 
@@ -28,6 +31,8 @@ class Decoder(Protocol):
 
 class GeneralDecoder:
     """Calls the model as it is, adapter and all."""
+
+    can_branch = True
 
     def __init__(self, model: Any) -> None:
         self._model = model

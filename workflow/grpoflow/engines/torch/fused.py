@@ -1,6 +1,8 @@
 """Decoding for Llama and Qwen, where a step's time goes to reading weights and to Python."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +13,9 @@ from grpoflow.engines.torch.past import BatchPast, Past, row_past
 from grpoflow.engines.torch.projections import Projection, choose_projection, has_plain_weights
 from grpoflow.models.loading import is_plain_decoder
 from grpoflow.models.positions import positions_of
+
+#: A further pass reads all the weights, which on a CPU takes about as long as this many tokens do.
+_LEAST_SPARED_TOKENS = 32
 
 
 def can_fuse(model: Any) -> bool:
@@ -59,6 +64,8 @@ class Block:
 class FusedDecoder:
     """A `Decoder` for the weights as they are when it is made. It computes in `dtype`, or in the model's own."""
 
+    can_branch = True
+
     @torch.no_grad()
     def __init__(
         self, model: Any, dtype: torch.dtype | None = None, project: Callable[..., Projection] | None = None
@@ -70,6 +77,28 @@ class FusedDecoder:
         self._head = head if hasattr(head, "float32_weight") else project(head)
 
     def start(self, ids_BT: Tensor, mask_BT: Tensor, new_tokens: int, past: BatchPast | None = None) -> Tensor:
+        return self._start(ids_BT, mask_BT, new_tokens, past or self._common_past(ids_BT, mask_BT))
+
+    def _common_past(self, ids_BT: Tensor, mask_BT: Tensor) -> BatchPast | None:
+        """Read the tokens that all prompts begin with, such as a system message, once for each adapter."""
+        lengths = mask_BT.sum(dim=1).tolist()
+        prompts = [ids[-length:] for ids, length in zip(ids_BT.tolist(), lengths, strict=True)]
+        common = os.path.commonprefix([prompt[:-1] for prompt in prompts])  # noqa: RUF071 (they are lists)
+        with self._one_row_per_adapter(len(prompts)) as adapters:
+            count = max(adapters) + 1
+            if len(common) * (len(prompts) - count) < _LEAST_SPARED_TOKENS:
+                return None
+            ids_AT = ids_BT.new_tensor([common] * count)
+            self._start(ids_AT, torch.ones_like(ids_AT), 0, None)
+        pasts = [FusedDecoder.past(self, row) for row in range(count)]
+        return BatchPast.of([pasts[adapter] for adapter in adapters], lengths)
+
+    @contextmanager
+    def _one_row_per_adapter(self, rows: int) -> Iterator[list[int]]:
+        """Yields the adapter of each of the batch's rows."""
+        yield [0] * rows
+
+    def _start(self, ids_BT: Tensor, mask_BT: Tensor, new_tokens: int, past: BatchPast | None) -> Tensor:
         self._mask, self._seen = F.pad(mask_BT, (0, new_tokens), value=1).bool(), 0
         for block in self._blocks:
             block.allocate(len(self._mask), self._mask.shape[1], self._dtype)

@@ -13,6 +13,8 @@ from grpoflow.engines.torch.past import BatchPast, Past, row_past
 class GraphedDecoder(FusedDecoder):
     """From its first step on, finished rows stay in the batch and every step attends over the whole cache."""
 
+    can_branch = False
+
     def __init__(self, model: Any, dtype: torch.dtype | None = None) -> None:
         super().__init__(model, dtype)
         self._live: Tensor | None = None

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
@@ -76,6 +77,13 @@ class GroupedDecoder(FusedDecoder):
         for projection in self._projections:
             projection.stack(models)
         self._routing.assign(adapters, len(models), self._device)
+
+    @contextmanager
+    def _one_row_per_adapter(self, rows: int) -> Iterator[list[int]]:
+        adapters, count = self._routing.adapters, self._routing.count
+        self._routing.assign(range(count), count, self._device)
+        yield adapters
+        self._routing.assign(adapters, count, self._device)
 
     def select(self, rows: Tensor) -> None:
         super().select(rows)
