@@ -4,12 +4,13 @@ The train, sample and score jobs take the name of a cohort. Each stage imports w
 one with nothing to do returns at once.
 """
 
+import gc
 import logging
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from grpoflow.errors import UserError
 from grpoflow.pipeline.requests import Requests
 from grpoflow.pipeline.survey import RUN_STAGES, RunName, database_spec, preparations
 from grpoflow.store.cards import mark_cards
+from grpoflow.store.formats import Damaged
 from grpoflow.store.layout import Store
 from grpoflow.store.published import OUTDATED
 from grpoflow.store.seals import Check, Stored, seal_ledger, stored_dataset
@@ -159,6 +161,21 @@ def work_through(store: Store, stage: str, job: str, log_file: Path) -> None:
     )
 
 
+def _sample_ahead(store: Store, job: str) -> None:
+    """On a CPU of the controller's machine, spare the sample job its imports, which take longer than a small study.
+
+    That job still runs. It finds the samples stored, or meets any failure again and reports it.
+    """
+    requests = Requests(store)
+    is_warm = "torch" in sys.modules and os.environ.get(SHARED_MACHINE_VARIABLE) and not gpus.visible()
+    with suppress(Damaged):  # the targets ask for no samples
+        runs = [run for run in requests.read("sample", job) if is_warm and requests.receipt("train", job, run).exists()]
+        if runs and all(store.study.arms[name].eval_engine.resolved(False).in_process for name, _ in runs):
+            gc.collect()  # the trained models
+            with suppress(Exception), labelled_prints(), Cohort(store, runs, lambda *_: None) as cohort:
+                cohort_stage("sample")(cohort)
+
+
 def _record_failure(store: Store, error: Exception, who: str, log_file: Path, stage: str, *wildcards: object) -> None:
     """Leave the controller the reason, unless the work was only interrupted and so is worth another attempt."""
     if isinstance(error, Interrupted):
@@ -214,6 +231,8 @@ def main(stage: str, log_file: str, *wildcards: str) -> int:
                 store = open_store(store.study, write=True)
             if stage in RUN_STAGES:
                 work_through(store, stage, wildcards[0], Path(log_file))
+                if stage == "train":
+                    _sample_ahead(store, wildcards[0])
             else:
                 gpus.use([], 1)
                 STAGES[stage](store, *wildcards)

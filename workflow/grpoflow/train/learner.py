@@ -45,6 +45,7 @@ _OPTIMIZERS = {
     "adamw_8bit": {"optim": "adamw_bnb_8bit"},
     **{n: {"optim": n} for n in ("adafactor", "sgd")},
 }
+_SHORT_PASS_TOKENS = 1024
 _SAME_NAME = {"learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "epsilon", "epsilon_high"}
 
 
@@ -144,13 +145,16 @@ class Learner:
         """Add the gradient of one minibatch to the parameters'. `of_batch` is for a loss of the user's."""
         self.model.train()
         tallies = []
-        for index, rows in enumerate(micro_batches, start=1):
-            waits = self._synced is not self.logprobs and index < len(micro_batches)
+        joined = self._is_one_pass([row.trajectory for rows in micro_batches for row in rows])
+        passes = [micro_batches] if joined else [[rows] for rows in micro_batches]
+        for index, together in enumerate(passes, start=1):
+            waits = self._synced is not self.logprobs and index < len(passes)
             with self._synced.no_sync() if waits else nullcontext():
-                micro = MicroBatch.of(rows, self._forward(rows))
-                loss, tally = self._objective(micro, len(micro_batches), step, of_batch or {})
-                loss.backward()
-            tallies.append(tally)
+                scores = self._forward([row for rows in together for row in rows]).split(map(len, together))
+                micros = map(MicroBatch.of, together, scores)
+                found = [self._objective(micro, len(micro_batches), step, of_batch or {}) for micro in micros]
+                torch.autograd.backward([loss for loss, _ in found])
+            tallies += [tally for _, tally in found]
         if self._arm.resources.shard:
             distributed.average_gradients(each for each in self._parameters if not is_sharded(each))
         return tallies
@@ -192,6 +196,11 @@ class Learner:
             found = self._without_gradient(self.logprobs, [replace(group, trajectories=rows)], ("logprobs",))
         pairs = (zip(ours, row.logprobs or (), strict=True) for (ours,), row in zip(found, rows, strict=True))
         return fmean(abs(ours - theirs) for row in pairs for ours, theirs in row)
+
+    def _is_one_pass(self, rows: Sequence[Trajectory]) -> bool:
+        """A CPU spends a short pass mostly on reading the weights, so there short micro-batches are run together."""
+        is_plain = self.logprobs.packs and loading.device().type == "cpu" and distributed.size() == 1
+        return is_plain and 0 < sum(len(row.token_ids) for row in rows) <= _SHORT_PASS_TOKENS
 
     def _forward(self, rows: Sequence[Row]) -> TokenScores:
         """Rows that cannot have a gradient are run without one, since they count only in the step's metrics."""
@@ -237,7 +246,7 @@ class Learner:
         if not rows:
             return []
         logprobs.eval()
-        parts = chunks(equal_share(rows, rows[0]), micro_batch_size(self._arm))
+        parts = [rows] if self._is_one_pass(rows) else chunks(equal_share(rows, rows[0]), micro_batch_size(self._arm))
         passes = (logprobs(part, with_certainty="certainty" in names) for part in parts)
         own = [
             [tuple(each.tolist()) for each in values]

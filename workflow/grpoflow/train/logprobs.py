@@ -1,8 +1,9 @@
 """The forward pass of training: from trajectories to the log-probabilities of the policy's own tokens."""
 
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,6 +35,13 @@ class TokenScores:
     aux_loss: Tensor | None = None
     #: If asked for, the KL divergence of the uniform distribution from each position's.
     certainty: list[Tensor] | None = None
+
+    def split(self, sizes: Iterable[int]) -> Iterator["TokenScores"]:
+        """Consecutive parts of so many rows."""
+        for first, end in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+            yield replace(
+                self, **{name: rows[first:end] for name, rows in vars(self).items() if isinstance(rows, list)}
+            )
 
     @classmethod
     def merged(cls, first: "TokenScores", second: "TokenScores", from_first: Sequence[bool]) -> "TokenScores":
