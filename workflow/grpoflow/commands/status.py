@@ -36,7 +36,7 @@ def show_status(store: Store, as_json: bool = False) -> bool:
         load_ledger(db, store)
         cost = spending(db)
     spent, survey = {(part["arm"], part["seed"]): part["total_usd"] for part in cost["by_run"]}, Survey(store)
-    runs = [
+    runs: list[dict[str, Any]] = [
         _run(store, *run) | {"spent_usd": spent.get(run, 0.0), "would_train": ("train", *run) in survey.due}
         for run in planned_runs(store)
     ]

@@ -207,7 +207,9 @@ class TaskConfig(Block):
     @property
     def reward_channels(self) -> dict[str, float]:
         """The channel and weight of each of the user's rewards."""
-        return {channel_of(name): getattr(given, "weight", given) for name, given in self.reward.items()}
+        return {
+            channel_of(name): own.weight if isinstance(own, RewardOptions) else own for name, own in self.reward.items()
+        }
 
     def options_of(self, reward: str) -> dict[str, JsonValue]:
         """The keywords that the study gives a reward function."""

@@ -30,7 +30,8 @@ class ModelShape:
     def read(cls, file: Path, teacher: Path | None = None) -> "ModelShape":
         """The shape of the model whose config is in this file. `teacher` is the config of another."""
         try:
-            return replace(cls.of(json.loads(file.read_bytes())), teacher=teacher and cls.read(teacher).parameters)
+            of_teacher = cls.read(teacher).parameters if teacher else None
+            return replace(cls.of(json.loads(file.read_bytes())), teacher=of_teacher)
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{file}: the memory planner cannot read this model's sizes ({error})") from None
 

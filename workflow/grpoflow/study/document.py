@@ -36,7 +36,9 @@ class Document:
         return UserError(f"{next(known, self.path)}: {'.'.join(key)}: {reason}")
 
     def _place(self, key: KeyPath) -> str | None:
-        return f"{self.path}:{self.lines[key]}" if key in self.lines else self.base and self.base._place(key)
+        if key in self.lines:
+            return f"{self.path}:{self.lines[key]}"
+        return self.base._place(key) if self.base else None
 
     def arm_error(self, arm: str, key: KeyPath, reason: str) -> UserError:
         """An error about one of an arm's settings, placed in its overlay if that is where it is set."""

@@ -39,9 +39,8 @@ class TokenScores:
     def split(self, sizes: Iterable[int]) -> Iterator["TokenScores"]:
         """Consecutive parts of so many rows."""
         for first, end in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
-            yield replace(
-                self, **{name: rows[first:end] for name, rows in vars(self).items() if isinstance(rows, list)}
-            )
+            rows: dict[str, Any] = {name: own[first:end] for name, own in vars(self).items() if isinstance(own, list)}
+            yield replace(self, **rows)
 
     @classmethod
     def merged(cls, first: "TokenScores", second: "TokenScores", from_first: Sequence[bool]) -> "TokenScores":
