@@ -24,9 +24,8 @@ train:
   beta: 0.02
   gradient_checkpointing: true
   save_every: 25
-reward: {quality: 1.0, tau: 5.0}
 
-# The embedded judge is scaled on a far weaker model's stories, so this study needs a real one.
+# The embedded judge cannot tell whether a story makes sense, so this study needs a real one.
 # Check the prices against your provider's; `grpoflow check` estimates the bill from them.
 judge:
   kind: api
@@ -41,7 +40,6 @@ eval:
   prompts: 40
   samples: 8
   set_size: 4
-  embedder: sentence-transformers/all-mpnet-base-v2
 
 arms:
   e0: {}

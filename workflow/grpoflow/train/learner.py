@@ -153,7 +153,7 @@ class Learner:
                 scores = self._forward([row for rows in together for row in rows]).split(map(len, together))
                 micros = map(MicroBatch.of, together, scores)
                 found = [self._objective(micro, len(micro_batches), step, of_batch or {}) for micro in micros]
-                torch.autograd.backward([loss for loss, _ in found])
+                torch.autograd.backward([loss for loss, _ in found if loss.requires_grad])
             tallies += [tally for _, tally in found]
         if self._arm.resources.shard:
             distributed.average_gradients(each for each in self._parameters if not is_sharded(each))
