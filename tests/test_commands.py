@@ -27,7 +27,8 @@ def test_check_counts_calls_and_spends_nothing(cli, project, provider):
     project.edit(judge=provider.paid_judge(), seeds=[1, 2], arms={"e1": {"reward": {"deviation": 0.5}}})
     code, out, _ = cli("check", project.config)
     assert code == 0
-    assert f"Judge calls: {4 * 4 * 16 + (1 + 4 * 2) * 4 * 8 + (1 + 4) * 3 * 8}. Estimated cost: $" in out
+    for_tau = 4 * len(project.splits(False).examples["train"])
+    assert f"Judge calls: {4 * 4 * 16 + (1 + 4 * 2) * 4 * 8 + (1 + 4) * 3 * 8 + for_tau}. Estimated cost: $" in out
     assert "Assumed: every completion passes" in out
     assert not provider.requests
     assert not project.results.exists()

@@ -92,7 +92,7 @@ def test_check_says_what_will_not_fit(project, cli, tmp_path):
 def test_a_jobs_plan_reaches_the_vllm_on_each_processs_own_gpu(project, arm, monkeypatch):
     config = arm(resources={"plan_memory": True, "processes": 2}, engine={"kind": "vllm", "python": sys.executable})
     store = SimpleNamespace(config=config, store=project.store)
-    monkeypatch.setattr(ModelShape, "read", lambda _: SHAPE)
+    monkeypatch.setattr(ModelShape, "read", lambda *_: SHAPE)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=22 * 2**30))

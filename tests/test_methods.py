@@ -155,6 +155,7 @@ def test_minibatches_refills_and_retirement_resume_exactly_and_count_their_token
 def test_a_supervised_warm_start_learns_the_answers_resumes_and_starts_another_arm(project):
     toy(project).data.write_text("".join(json.dumps({"prompt": p, "answer": "king"}) + "\n" for p in PROMPTS))
     arms = {"e0": {"method": "sft", "train": {"steps": 12}}, "after": {"init_from": "e0", "train": {"steps": 1}}}
+    arms["after"]["train"]["group_size"] = 64
     project.edit(arms=arms, eval={"every": 12}, train={"micro_batch_size": None}).run()
     losses = [record["figures"]["loss"] for record in project.records()]
     assert losses[-1] < losses[0] - 1.5

@@ -75,7 +75,7 @@ def test_helpers_are_adopted_once_and_declared_files_when_first_seen(study, capl
     assert "helper.py, words.txt" in caplog.text
     for name in ("words.txt", "helper.py"):
         text = Path(name).read_text()
-        Path(name).write_text(f"{text}\n# edited")
+        Path(name).write_text(f"{text}\nEDITED = 1")
         assert not has_ended(study, "own")
         Path(name).write_text(text)
     assert has_ended(study, "own")

@@ -50,7 +50,7 @@ def test_sections_come_in_order_and_no_run_is_dropped(folder):
             "<h3>Training",
             "<h2>Completions",
             "<h2>Reward health",
-            "against the evaluation judge",
+            "scorers against evaluation",
         ),
         *("<h2>Adapter health", "<h2>Cost", "4,884,480", "differs between the arms", "hardware.cores", "--configfile"),
     ]

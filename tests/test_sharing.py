@@ -48,6 +48,7 @@ def test_runs_that_differ_train_and_evaluate_as_they_would_alone(project, twin, 
             "dapo": {"method": "dapo", "task": {"data": str(other)}, "train": {"group_size": 4, "beta": 0.0}},
         }
         each.edit(seeds=[1, 2], train={"steps": 2, "beta": 0.02}, eval={"samples": 4}, arms=arms, resources=SHARED)
+        each.edit(reward={"tau": 5})  # so that the untrained model is not loaded to find it
     twin.run()
     loads, batches = spy(monkeypatch, loading, "load_causal_lm"), spy(monkeypatch, grouped, "decode")
     began = time.perf_counter()

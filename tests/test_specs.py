@@ -152,7 +152,7 @@ def test_status_says_why_each_stale_stage_would_run(moon, cli):
     moon.edit(arms={"e0": {"eval": {"samples": 3}}, "e1": {"train": {"learning_rate": 7e-4}}})
     assert reasons() == ["e0: eval.samples 2 → 3 (reruns sample)", "e1: train.learning_rate 3e-4 → 7e-4 (reruns train)"]
     with (moon.folder / "r.py").open("a") as code:
-        code.write("\n# edited")
+        code.write(" * 1")
     assert reasons()[0] == "e0: r.py changed (reruns train)"
 
 

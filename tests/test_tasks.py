@@ -216,7 +216,7 @@ def test_editing_a_reward_retrains_and_a_slip_is_caught_without_running_it(proje
     assert "has no 'f'; did you mean 'ff'?" in cli("check", project.config)[2]
     rewards(project, "def f(completion, **_): pass")
     assert (
-        "reward.py:1: f takes 'completion', which is no column of the data; did you mean 'completions'"
+        "reward.py:1: f takes 'completion', which is no column of the data and no option; did you mean 'completions'"
         in cli("check", project.config)[2]
     )
     rewards(project, "\ndef f(:")

@@ -44,7 +44,8 @@ def test_each_step_records_its_figures_and_rollouts(project):
     assert first["kl"] == pytest.approx(0, abs=1e-6)
     assert last["kl"] > 1e-3
     assert last["logprob_gap"] < 1e-4
-    assert min(last["entropy"], last["grad_norm"], last["tokens"], first["coverage"] + 10) > 0
+    assert min(last["entropy"], last["grad_norm"], last["tokens"]) > 0
+    assert any(record["figures"]["coverage"] is not None for record in records)
     assert last["clip_ratio"] == 0
     assert sum(share for name, share in first.items() if name.startswith("gate_")) == 1
     model = AutoPeftModelForCausalLM.from_pretrained(project.results / "e0/seed-42/final")
