@@ -18,10 +18,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import stock_trl
-from stock_trl import Metrics
-
 from grpoflow.cohort import Cohort
+from grpoflow.commands import stock_trl
+from grpoflow.commands.stock_trl import Metrics
 from grpoflow.core.records import Batch, Sampling, WeightsVersion
 from grpoflow.models.fetch import fetch, pin
 from grpoflow.pipeline.prepare import prepare
@@ -101,6 +100,24 @@ def our_steps(folder: Path, model: str, engine: Metrics, delay: float) -> list[M
     return [step | {"tokens": step["tokens"] * arm.config.train.completions} for step in arm.run(42).history(4)]
 
 
+def generate(model: Any, renderer: Any, prompts: list[tuple[int, ...]], samples: int, max_tokens: int) -> int:
+    """Sample with one batched `generate`, and count the tokens up to each row's end."""
+    import torch
+
+    batch = renderer.tokenizer.pad({"input_ids": list(map(list, prompts))}, padding_side="left", return_tensors="pt")
+    stops = sorted(renderer.stop_ids)
+    rows = model.generate(
+        **batch.to(model.device),
+        do_sample=True,
+        top_k=0,
+        num_return_sequences=samples,
+        max_new_tokens=max_tokens,
+        eos_token_id=stops,
+    )[:, batch["input_ids"].shape[1] :]
+    ended = torch.isin(rows, torch.tensor(stops, device=rows.device))
+    return int((ended.cumsum(dim=1) - ended.long() == 0).sum())
+
+
 def sampling(folder: Path, model: str, engine: Metrics | None) -> list[Metrics]:
     """`generate` gets the base model, as it would after merging. grpoflow gets it with a LoRA."""
     if engine:
@@ -126,7 +143,7 @@ def sampling(folder: Path, model: str, engine: Metrics | None) -> list[Metrics]:
             drawn = draw([Draw(sampler, examples, WeightsVersion(0), (repeat,))])[0].groups()
             tokens = sum(row.policy_tokens for group in drawn for row in group.trajectories)
         else:
-            tokens = stock_trl.generate(policy, renderer, renderer.render(examples), SAMPLES, length)
+            tokens = generate(policy, renderer, renderer.render(examples), SAMPLES, length)
         batches.append({"seconds": time.perf_counter() - started, "tokens": tokens})
     return batches
 

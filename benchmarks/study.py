@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import Any
 
 import speed
-from stock_trl import Metrics
 
+from grpoflow.commands.stock_trl import Metrics
 from grpoflow.models.fetch import fetch
 from grpoflow.store.formats import read_record
 from grpoflow.store.layout import Store

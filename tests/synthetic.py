@@ -107,7 +107,12 @@ class Study:
     def config(self):
         first, *others = dict.fromkeys(arm.family or name for name, arm in self.arms.items())
         pairs = [(name, first) for name in others] if self.contrasts is None else self.contrasts
-        shared = {"model": "a-model", "task": {"kind": self.kind}, "judge": {"kind": "embedded"}, "eval": {}}
+        shared = {
+            "model": "a-model",
+            "task": {"kind": self.kind},
+            "judge": {"kind": "embedded"},
+            "eval": {"judge": {"kind": "embedded", "weights": "second.json"}},
+        }
         main = next(iter(METRICS[self.kind]))
         return {
             "seeds": self.seeds,

@@ -1,56 +1,23 @@
-"""Training on a GPU. The other tests hide it, so one study of many arms runs in a process of its own."""
+"""`grpoflow doctor --gpu`, on a GPU if there is one. The other tests hide it, so these start processes."""
 
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 
 from grpoflow.system import gpus
-from harness import ROOT, Project
-
-pytestmark = pytest.mark.gpu
-
-ARMS = {
-    "lora": {},
-    "graphs": {"engine": {"cuda_graphs": True}},
-    "float32": {"train": {"dtype": "float32", "beta": 0.02}},
-    "full": {"adapter": {"kind": "full"}, "train": {"learning_rate": 1e-4, "beta": 0.02}},
-    "prefill": {"adapter": {"position": "prefill"}, "train": {"gradient_checkpointing": True}},
-    "loreft": {"adapter": {"kind": "loreft", "position": "f2+l2"}},
-    "dapo": {"method": "dapo"},
-    "gspo": {"method": "gspo"},
-    "float32_head": {"train": {"float32_head": True, "average_over": "prompts"}},
-    "nucleus": {"train": {"top_p": 0.9, "top_k": 20, "minibatches": 2}},
-    "lagged": {"train": {"max_lag": 1}, "resources": {"plan_memory": True}},
-}
-RUN = "import pathlib, sys, harness; harness.Project.existing(pathlib.Path(sys.argv[1])).run()"
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory, models):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("CUDA_VISIBLE_DEVICES")
-        if not gpus.visible():
-            pytest.skip("there is no GPU")
-        project = Project(tmp_path_factory.mktemp("gpu"), models)
-        project.edit(engine={"kind": "torch"}, train={"learning_rate": 1e-3}, arms=ARMS)
-        for steps in (2, 4):  # the second run resumes the first
-            project.edit(train={"steps": steps})
-            subprocess.run([sys.executable, "-c", RUN, project.folder], cwd=ROOT / "tests", env=os.environ, check=True)
-    return project
-
-
-@pytest.mark.parametrize("arm", ARMS)
-def test_an_arm_trains_and_resumes_with_a_sampler_that_agrees_with_the_learner(trained, arm):
-    [(status, steps, hardware)] = trained.sql("SELECT status, steps, hardware FROM runs WHERE arm = ?", arm)
-    assert (status, steps) == ("finished", 4)
-    assert json.loads(hardware)["device"] != "cpu"
-    assert json.loads(hardware)["dtype"] == ("float32" if arm == "float32" else "bfloat16")
-    [(gap,)] = trained.sql("SELECT max(logprob_gap) FROM steps WHERE arm = ?", arm)
-    assert gap < (1e-4 if arm == "float32" else 0.03)
-    assert trained.sql("SELECT max(norm) > 0 FROM adapter_norms WHERE arm = ?", arm) == [(True,)]
+@pytest.mark.processes
+def test_the_proof_passes_and_leaves_a_file_without_paths(project, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    project.call("grpoflow", "doctor", "--gpu")
+    text = (project.folder / "grpoflow-doctor.json").read_text()
+    states = {check["name"]: check["state"] for check in json.loads(text)["checks"]}
+    assert {name for name, state in states.items() if state != "ok"} <= {"speed", "vLLM"}
+    assert {"memory", "the graphed decoder", "the gradient", "a kill", "two runs on one base"} < states.keys()
+    assert "/" not in text
 
 
 SEND = """
@@ -67,6 +34,7 @@ print(rebuild_cuda_tensor(*handle[str(torch.cuda.get_device_properties(0).uuid)]
 """
 
 
+@pytest.mark.gpu
 def test_another_process_reads_a_weight_by_its_ipc_handle(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     if not gpus.visible():

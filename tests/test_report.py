@@ -54,6 +54,7 @@ def test_sections_come_in_order_and_no_run_is_dropped(folder):
         ),
         *("<h2>Adapter health", "<h2>Cost", "4,884,480", "differs between the arms", "hardware.cores", "--configfile"),
     ]
+    assert not [part for part in parts if part not in page]
     places = [page.index(part) for part in parts]
     assert places == sorted(places)
 

@@ -62,11 +62,18 @@ def check(config: Config, as_json: AsJson = False) -> None:
 @app.command()
 def doctor(
     config: Annotated[Path | None, typer.Argument(help="A study's YAML file, whose needs are then checked.")] = None,
+    gpu: Annotated[bool, typer.Option("--gpu", help="Prove training on this card, with a random model.")] = False,
 ) -> None:
     """Check this node's GPU, compiler, locks, sandbox, vLLM and way to the judge, and say what to fix."""
     from grpoflow.commands.doctor import doctor
 
-    doctor(_open(config)[0] if config else None)
+    store = _open(config)[0] if config else None
+    if gpu:
+        from grpoflow.commands.proof import prove
+
+        prove(store)
+    else:
+        doctor(store)
 
 
 @app.command()

@@ -1,7 +1,8 @@
 """What adapters have in common, users' own included."""
 
+import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -32,12 +33,16 @@ def save_whole(model: Any, folder: Path, **options: Any) -> None:
     """transformers writes only in the first process, but each one with a vLLM of its own needs the files."""
     with patch.object(model, "should_save_on_this_rank", return_value=True):
         model.save_pretrained(folder, **options)
+    for file in getattr(model, "processor_files", ()):  # vLLM does not load a multimodal model without them
+        shutil.copyfile(file, folder / file.name)
 
 
-def read_weights(path: Path, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def read_weights(
+    path: Path, wanted: Mapping[str, Tensor], renamed: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
+) -> dict[str, Tensor]:
     """A file's tensors, which must have exactly the names and shapes that are wanted."""
     try:
-        saved = load_file(path)
+        saved = renamed(load_file(path))
     except (OSError, SafetensorError) as error:
         raise UserError(f"{path} does not load: {error}") from None
     for name in sorted(saved.keys() | wanted.keys()):

@@ -1,5 +1,6 @@
 """An ordinary PEFT LoRA, which PEFT loads as it is."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,9 +16,24 @@ from transformers.pytorch_utils import Conv1D
 from grpoflow.adapters.base import BaseAdapter, product_norm, read_weights, save_whole
 from grpoflow.config.adapters import LoraAdapterConfig
 from grpoflow.errors import UserError, suggest
+from grpoflow.models.loading import is_multimodal
 
 _NAME = "default"
 _WEIGHTS = "adapter_model.safetensors"
+_ROUTED = re.compile(r"\.(experts|router|gate|shared_expert_gate)(\.|$)")
+_TEXT, _NESTED = "base_model.model.model.layers.", "base_model.model.model.language_model.layers."
+
+
+def _is_nested_on_disk(model: Any) -> bool:
+    """Qwen3.5 is loaded without its vision tower, and so under other names than its checkpoint and vLLM have."""
+    return bool(model.config.model_type.startswith("qwen3_5") and not is_multimodal(model))
+
+
+def in_memory_names(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A saved adapter's weights, under the names that they have in this model."""
+    return (
+        {name.replace(_NESTED, _TEXT): own for name, own in weights.items()} if _is_nested_on_disk(model) else weights
+    )
 
 
 def lora_layers(model: Any) -> dict[str, Any]:
@@ -37,23 +53,40 @@ class Lora(BaseAdapter):
     def build(self, base: Any) -> Any:
         """Wrap `base`. A is drawn from torch's generator and B is zero."""
         _check_targets(base, self.config.target_modules or [])
+        dense = self._beside_experts(base)
         config = LoraConfig(
             r=self.config.rank,
             lora_alpha=self.config.alpha,
             lora_dropout=self.config.dropout,
-            target_modules=self.config.target_modules or "all-linear",
+            target_modules=dense or self.config.target_modules or "all-linear",
             exclude_modules=self._other_modalities(base) or None,
             task_type="CAUSAL_LM",
         )
         model = get_peft_model(base, config, revision=self._revision)
         built = model.peft_config[_NAME]
-        built.target_modules = sorted(built.target_modules)  # a set would be saved in a different order each time
+        # A set would be saved in a different order each time, and PEFT would take a shortened name for the experts'.
+        built.target_modules = sorted(dense or built.target_modules)
+        if _is_nested_on_disk(base):
+            built.target_modules = [name.removeprefix("model.") for name in built.target_modules]
         built.exclude_modules = built.exclude_modules and sorted(built.exclude_modules)
         return model
 
+    def _beside_experts(self, base: Any) -> list[str]:
+        """In a mixture of experts, the targets apart from experts and routers, unless the saved adapter has those.
+
+        PEFT would adapt every expert, which takes fifty times the parameters, and which vLLM does not serve.
+        """
+        if not hasattr(base.config.get_text_config(), "num_experts_per_tok"):
+            return []
+        if any(_ROUTED.search(name) for name in _saved_names(self._saved)):
+            return []
+        ends, others = tuple(f".{name}" for name in self.config.target_modules or ()), self._other_modalities(base)
+        layers = (name for name in _linear_layers(base) if not ends or f".{name}".endswith(ends))
+        return [name for name in layers if name not in others and not _ROUTED.search(name)]
+
     def _other_modalities(self, base: Any) -> list[str]:
         """The linear layers of vision and audio towers, which text never reaches, unless the saved adapter has them."""
-        if base.config.get_text_config() is base.config:
+        if not is_multimodal(base):
             return []
         text = {*base.get_decoder().modules(), base.get_output_embeddings()}
         others = [name for name, module in _linear_layers(base).items() if module not in text]
@@ -65,11 +98,16 @@ class Lora(BaseAdapter):
         # Left to decide about embeddings, PEFT asks the Hub for the base model's config.
         model.save_pretrained(folder, selected_adapters=[_NAME], save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)
+        if _is_nested_on_disk(model):  # PEFT and vLLM each skip the names that they do not know, so both are saved
+            weights = load_file(folder / _WEIGHTS)
+            both = {key: own.clone() for name, own in weights.items() for key in (name, name.replace(_TEXT, _NESTED))}
+            save_file(both, folder / _WEIGHTS, {"format": "pt"})
 
     def load(self, model: Any, folder: Path) -> None:
         """Read saved weights into the adapter."""
         wanted = get_peft_model_state_dict(model, adapter_name=_NAME, save_embedding_layers=False)
-        set_peft_model_state_dict(model, read_weights(folder / _WEIGHTS, wanted), _NAME)
+        saved = read_weights(folder / _WEIGHTS, wanted, lambda weights: in_memory_names(model, weights))
+        set_peft_model_state_dict(model, saved, _NAME)
 
     @torch.no_grad()
     def update_norms(self, model: Any) -> dict[str, float]:

@@ -20,12 +20,13 @@ def export(result: Path, folder: Path, trust_remote_code: bool, base: str | None
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is there already; choose another folder")
 
+    from grpoflow.adapters.base import save_whole
     from grpoflow.adapters.saved import load
 
     # In bfloat16, adding a small update to a weight would round most of it away.
     model, tokenizer = load(result, trust_remote_code, dtype="float32", base=base)
     with staged(folder.absolute()) as draft:
-        (model.merge_and_unload() if isinstance(manifest.adapter, LoraAdapterConfig) else model).save_pretrained(draft)
+        save_whole(model.merge_and_unload() if isinstance(manifest.adapter, LoraAdapterConfig) else model, draft)
         tokenizer.save_pretrained(draft)
     print(f"{folder} holds the merged model in float32, with its tokenizer.")
 

@@ -74,7 +74,7 @@ class LoraAdapterConfig(PositionedConfig):
     """Dropout on the adapter's input. It applies in the update, and never in sampling."""
     target_modules: list[str] | None = Field(None, min_length=1)
     """The linear layers to adapt, such as `[q_proj, v_proj]`. Unset: all of the language model's but the output
-    head. A vision or audio tower is never adapted."""
+    head. A vision or audio tower, a routed expert and a router are never adapted."""
 
     @field_validator("target_modules", mode="before", json_schema_input_type=list[str] | str | None)
     @classmethod

@@ -1,6 +1,7 @@
 """What the stages pass to one another."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -52,6 +53,16 @@ class Example:
         return replace(self, prompt=opening, messages=messages)
 
 
+#: How each family of models opens its thinking, and what comes before its reply. The second is gpt-oss's.
+_THINKING = {
+    "<think>": re.compile("</think>"),
+    "<|channel|>": re.compile(r"<\|channel\|>final\b.{0,80}?<\|message\|>"),
+    "<|channel>": re.compile(r"<channel\|>"),
+    "[THINK]": re.compile(r"\[/THINK\]"),
+    "<seed:think>": re.compile("</seed:think>"),
+}
+
+
 @dataclass(frozen=True)
 class Completion:
     """What the policy wrote. It is truncated if it reached the token limit without ending its turn."""
@@ -73,7 +84,10 @@ class Completion:
     @property
     def reply(self) -> str:
         """The text after any thinking, indentation and all. Thinking that never ends leaves none."""
-        return self.text.partition("</think>")[2] if self.text.lstrip().startswith("<think>") else self.text
+        for opening, closing in _THINKING.items():
+            if self.text.lstrip().startswith(opening):
+                return "".join(closing.split(self.text, maxsplit=1)[1:])
+        return self.text
 
     @property
     def answer(self) -> str:

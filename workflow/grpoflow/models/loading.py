@@ -2,10 +2,18 @@
 
 import copy
 import gc
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+)
 
 from grpoflow.config.training import LOADING, TrainConfig
 from grpoflow.models.fetch import Pretrained
@@ -29,22 +37,45 @@ def dtype(asked: str = "auto") -> torch.dtype:
     return torch.bfloat16 if asked == "bfloat16" or (asked == "auto" and native) else torch.float32
 
 
+def from_pretrained(folder: Path, attention: str, trust_remote_code: bool, **options: Any) -> Any:
+    """What transformers loads from a folder, by the class and the attention that give its true logits for text."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        if attention == "sdpa":
+            raise ValueError("it caps its attention logits, which train.attention: sdpa cannot do")
+        attention = "eager" if attention == "auto" else attention
+    options |= {} if attention == "auto" else {"attn_implementation": attention}
+    is_only_multimodal = (
+        type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    kind = AutoModelForImageTextToText if is_only_multimodal else AutoModelForCausalLM
+    return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
+
+
+def is_multimodal(model: Any) -> bool:
+    """Whether a model has towers for images or sound, which text never reaches."""
+    return model.config.get_text_config() is not model.config
+
+
 def load_causal_lm(source: Pretrained, settings: TrainConfig, on_cpu: bool = False) -> Any:
     """Load a model under its public name, so that what is saved from it names its base properly."""
     place = torch.device("cpu") if on_cpu else device()
     options: dict[str, Any] = {"dtype": dtype(settings.dtype), "trust_remote_code": settings.trust_remote_code}
-    if settings.attention != "auto":
-        options["attn_implementation"] = settings.attention
+    # cuDNN builds a plan for each new shape, and decoding has a new shape at every token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if settings.load_in_4bit:
         options["device_map"] = {"": torch.cuda.current_device() if place.type == "cuda" else "cpu"}
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=options["dtype"]
         )
     try:
-        model = AutoModelForCausalLM.from_pretrained(source.folder, **options)
+        model = from_pretrained(source.folder, settings.attention, **options)
     except (OSError, ValueError, ImportError) as error:
         raise source.load_error(error) from None
     model.name_or_path = model.config.name_or_path = source.name
+    model.processor_files = sorted(source.folder.glob("*processor_config.json")) if is_multimodal(model) else []
+    for module in model.modules():  # a model's own code may compute no gradient outside training mode
+        module.keeps_eval_mode = type(module).__module__.startswith(("transformers.", "torch."))
     if settings.load_in_4bit:
         for module in model.modules():
             # On some CPUs bitsandbytes would repack the weights when sampling, into a form that cannot be trained.
@@ -65,6 +96,16 @@ def load_base(
     if float32_head:
         use_float32_head(base)
     return copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
+
+
+def start_training(model: Any) -> None:
+    """Put only the adapter into training mode. The sampler has no dropout or router jitter, so the learner has none."""
+    for module in model.modules():
+        recomputes = getattr(module, "gradient_checkpointing", False)  # which it does only in training mode
+        module.training = recomputes or not getattr(module, "keeps_eval_mode", False)
+        for name, value in vars(module).items() if module.training and hasattr(module, "keeps_eval_mode") else ():
+            if type(value) is float and "drop" in name:
+                setattr(module, name, 0.0)
 
 
 def mixed_precision(settings: TrainConfig) -> torch.autocast:

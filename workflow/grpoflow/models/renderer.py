@@ -4,6 +4,7 @@ import functools
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from jinja2 import TemplateError
@@ -49,6 +50,9 @@ class Renderer:
         self.has_template = bool(self.tokenizer.chat_template)
         self.tokenizer.chat_template = self.tokenizer.chat_template or PLAIN_TEMPLATE
         self.context: int | None = getattr(config, "max_position_embeddings", None)
+        if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+            # Past this length transformers changes the positions of a whole batch, so no two passes would agree.
+            self.context = rope["original_max_position_embeddings"]
         self.vocabulary: int = config.vocab_size
 
         holders = [self.tokenizer, config]
@@ -58,6 +62,8 @@ class Renderer:
         self.stop_ids = frozenset(
             token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])
         )
+        self._lead, self._end_of_turn = self._reply_frame()
+        self.stop_ids |= {self._end_of_turn} - {None}
         self._opens_thinking = self._text(Example("", "")).rstrip().endswith("<think>")
         self._framing = len(self.render([Example("", "")])[0]) + _SEAMS
 
@@ -89,17 +95,19 @@ class Renderer:
 
     def reply_ids(self, text: str) -> tuple[int, ...]:
         """The tokens that the policy would write after a prompt to say `text` and end its turn."""
-        lead, end = self._reply_frame
         text = text.removeprefix("<think>") if self._opens_thinking else text
-        return (*self.tokenizer.encode(lead + text, add_special_tokens=False), end)
+        return (*self.tokenizer.encode(self._lead + text, add_special_tokens=False), self._end_of_turn)
 
-    @functools.cached_property
     def _reply_frame(self) -> tuple[str, int]:
-        """Any space that the chat template puts before a reply, and the stop id with which it ends one."""
-        prompt, marker = self._text(Example("", "")), "REPLY"
+        """Any space that the chat template puts before a reply, and its last token, which no config need name."""
+        prompt, marker, before, after = self._text(Example("", "")), "REPLY", "", ""
         chat = [*self.messages(Example("", "")), {"role": "assistant", "content": marker}]
-        before, _, after = self.tokenizer.apply_chat_template(chat, tokenize=False, **FIXED_DATE).rpartition(marker)
-        ends = [token for token in self.tokenizer.encode(after, add_special_tokens=False) if token in self.stop_ids]
+        with suppress(TemplateError):
+            before, _, after = self.tokenizer.apply_chat_template(chat, tokenize=False, **FIXED_DATE).rpartition(marker)
+        stops = self.stop_ids | {
+            number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special
+        }
+        ends = [token for token in self.tokenizer.encode(after, add_special_tokens=False) if before and token in stops]
         lead = before.removeprefix(prompt)
         return lead if lead.isspace() else "", ends[0] if ends else self.tokenizer.eos_token_id
 

@@ -34,6 +34,7 @@ class Footprint:
         """What each run holds between steps: its trainable weights, any copy as KL reference, and the optimiser's."""
         arm = self.arm
         copies = 1 + bool(arm.train.beta and not arm.teacher and (self._full or arm.init_from))
+        copies += not self._full  # the weights before the step, which `UpdateNorms` keeps
         return self._trainable * (4 * copies + _OPTIMIZER_BYTES[arm.train.optimizer])
 
     @property
@@ -125,6 +126,7 @@ class Footprint:
         """The linear layers of a block that learn. If a LoRA's targets have names of their own, all are counted."""
         layers, adapter = self.shape.linear_layers, self.arm.adapter
         if isinstance(adapter, LoraAdapterConfig):
+            layers = dict(list(layers.items())[: 4 if self.shape.experts > 1 else None])  # attention, without experts
             return [layers[name] for name in adapter.target_modules or () if name in layers] or list(layers.values())
         return list(layers.values()) if self._full else []
 

@@ -7,6 +7,12 @@ from typing import Any
 
 from grpoflow.errors import UserError
 
+#: Gemma 3's configs leave out what has transformers' default, and a dry run does not import transformers.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma3_text": {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+    | {"vocab_size": 262_208, "max_position_embeddings": 131_072}
+}
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -39,6 +45,7 @@ class ModelShape:
     def of(cls, whole: dict[str, Any]) -> "ModelShape":
         """Reads Llama's names, and GPT-2's."""
         config = whole | (whole.get("text_config") or {})
+        config = _DEFAULTS.get(config.get("model_type", ""), {}) | config
 
         def size(*names: str, default: int | None = None) -> int:
             found = next((config[name] for name in names if config.get(name)), default)
@@ -67,12 +74,9 @@ class ModelShape:
         """The input and output width of each linear layer of a block, with one expert."""
         hidden, wide = self.hidden, self.intermediate
         attention = {"q_proj": (hidden, self.queries), "k_proj": (hidden, self.keys), "v_proj": (hidden, self.keys)}
+        attention["o_proj"] = (self.queries, hidden)
         gate = {"gate_proj": (hidden, wide)} if self.gated else {}
-        return (
-            attention
-            | gate
-            | {"o_proj": (self.queries, hidden), "up_proj": (hidden, wide), "down_proj": (wide, hidden)}
-        )
+        return attention | gate | {"up_proj": (hidden, wide), "down_proj": (wide, hidden)}
 
     @property
     def block_parameters(self) -> int:

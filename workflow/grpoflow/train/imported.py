@@ -16,18 +16,18 @@ from peft import PeftModel, get_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from grpoflow import __version__
 from grpoflow.adapters import build_adapter
 from grpoflow.adapters.base import trainable
+from grpoflow.adapters.lora import in_memory_names
 from grpoflow.cohort import Member
 from grpoflow.config.adapters import AdapterConfig, CustomAdapterConfig, FullAdapterConfig, LoraAdapterConfig
 from grpoflow.config.training import TrainConfig
 from grpoflow.core.records import Example
 from grpoflow.errors import UserError
 from grpoflow.models.fetch import Pretrained, locate
-from grpoflow.models.loading import load_causal_lm
+from grpoflow.models.loading import from_pretrained, load_causal_lm
 from grpoflow.models.renderer import Renderer
 from grpoflow.store.identity import VERIFIER_VERSION
 from grpoflow.study.checkpoints import adapter_weights, check_base, check_vocabulary, read_json
@@ -111,7 +111,7 @@ def _converted(
     if not (file := adapter_weights(folder)):
         whole = _whole_model(folder, base, source, loading)
         return FullAdapterConfig(kind="full"), folder, _logits(whole, prompt_ids)
-    peft, weights = read_json(folder / PEFT_CONFIG), _read_weights(file)
+    peft, weights = read_json(folder / PEFT_CONFIG), in_memory_names(base, _read_weights(file))
     save_file(weights, scratch / "adapter_model.safetensors")
     if plain := _plain_lora(peft, weights, base, folder):
         return plain, scratch, None
@@ -152,8 +152,12 @@ def _plain_lora(peft: dict[str, Any], weights: dict[str, Tensor], base: Any, fol
 def _whole_model(folder: Path, base: Any, source: Pretrained, loading: TrainConfig) -> Any:
     """transformers fills in any weight that a folder lacks at random, which would be evaluated in silence."""
     try:
-        options = {"dtype": torch.float32, "trust_remote_code": loading.trust_remote_code, "output_loading_info": True}
-        model, loaded = AutoModelForCausalLM.from_pretrained(folder, **options)
+        options: dict[str, Any] = {
+            "dtype": torch.float32,
+            "trust_remote_code": loading.trust_remote_code,
+            "output_loading_info": True,
+        }
+        model, loaded = from_pretrained(folder, "auto", **options)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(f"{folder} does not load: {' '.join(str(error).split()):.300}") from None
     _refuse_strays(folder, loaded["missing_keys"])

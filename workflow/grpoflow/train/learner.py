@@ -1,4 +1,4 @@
-"""Learns from batches. This is the only file that imports TRL.
+"""Learns from batches. This is the only file through which a study uses TRL.
 
 TRL supplies the losses, through its trainers' `compute_loss`, and a chunked output head. Its trainers are built on a
 tiny stand-in model and never see the policy, so they cannot patch it, and several learners can share one base model.
@@ -86,7 +86,10 @@ class Learner:
         self._synced: Any = self.logprobs
         if distributed.size() > 1 and not arm.resources.shard:
             bucket = self.args.ddp_bucket_cap_mb
-            self._synced = DistributedDataParallel(self.logprobs, broadcast_buffers=False, bucket_cap_mb=bucket)
+            # No gradient reaches a vision tower, or an expert that no token was sent to.
+            unused = arm.adapter.kind == "full" and not loading.is_plain_decoder(model)
+            options = {"broadcast_buffers": False, "bucket_cap_mb": bucket, "find_unused_parameters": unused}
+            self._synced = DistributedDataParallel(self.logprobs, **options)
 
     def annotate(self, groups: Sequence[RolloutGroup]) -> list[RolloutGroup]:
         """The groups with what their advantages need, and with their reference log-probabilities.
@@ -143,7 +146,7 @@ class Learner:
         self, micro_batches: Sequence[Sequence[Row]], step: int, of_batch: OnDemand | None = None
     ) -> list[Tally]:
         """Add the gradient of one minibatch to the parameters'. `of_batch` is for a loss of the user's."""
-        self.model.train()
+        loading.start_training(self.model)
         tallies = []
         joined = self._is_one_pass([row.trajectory for rows in micro_batches for row in rows])
         passes = [micro_batches] if joined else [[rows] for rows in micro_batches]
@@ -369,6 +372,7 @@ def trl_config(arm: Arm, seed: int) -> GRPOConfig:
         # TRL's default masks whole sequences, which takes away the gradient of long completions.
         "vllm_importance_sampling_mode": "token_truncate",
         "beta": 0.0,
+        "router_aux_loss_coef": 0.0,  # the coefficient in a model's config is for pretraining, and can drown the reward
         "bf16": False,
         "use_cpu": loading.device().type == "cpu",
         "disable_tqdm": True,

@@ -16,11 +16,12 @@ from grpoflow.core.records import optional
 class UpdateNorms:
     """Make it while the adapter is still the identity, since distances are measured from those weights.
 
-    Its copies of the trainable weights are kept in main memory, to spare the GPU's.
+    An adapter's copies stay on its device. Those of a whole model are kept in main memory, to spare the GPU's.
     """
 
     def __init__(self, model: Any, adapter: Adapter) -> None:
         self._model, self._adapter = model, adapter
+        self._place = "cpu" if all(each.requires_grad for each in model.parameters()) else None
         self._built = self._copy() if adapter.update_norms(model) is None else {}
         self._before: dict[str, Tensor] = {}
         self._count = sum(value.numel() for value in trainable(model).values())
@@ -31,10 +32,14 @@ class UpdateNorms:
 
     def after_step(self) -> dict[str, list[float | None]]:
         """For each layer, the norm of the whole update, and of this step's change to the trainable weights."""
-        whole = _by_layer(self._adapter.update_norms(self._model) or self._distances(self._built))
-        step = _by_layer(self._distances(self._before))
+        distances = {}
         for name, value in trainable(self._model).items():
-            self._before[name].copy_(value.detach())
+            now = value.detach().to(self._place, copy=True)
+            earlier = (self._built.get(name, now), self._before[name])
+            distances[name], self._before[name] = torch.stack([torch.dist(now, each) for each in earlier]), now
+        columns = torch.stack(list(distances.values())).T.tolist()
+        since_start, in_step = (dict(zip(distances, column, strict=True)) for column in columns)
+        whole, step = _by_layer(self._adapter.update_norms(self._model) or since_start), _by_layer(in_step)
         return {layer: [optional(whole.get(layer, math.nan)), optional(norm)] for layer, norm in step.items()}
 
     def typical_change(self, norms: dict[str, list[float | None]]) -> float:
@@ -42,13 +47,7 @@ class UpdateNorms:
         return math.hypot(*(math.inf if step is None else step for _, step in norms.values())) / math.sqrt(self._count)
 
     def _copy(self) -> dict[str, Tensor]:
-        return {name: value.detach().to("cpu", copy=True) for name, value in trainable(self._model).items()}
-
-    def _distances(self, earlier: dict[str, Tensor]) -> dict[str, float]:
-        return {
-            name: float(torch.dist(value.detach().cpu(), earlier[name]))
-            for name, value in trainable(self._model).items()
-        }
+        return {name: value.detach().to(self._place, copy=True) for name, value in trainable(self._model).items()}
 
 
 def _by_layer(norms: dict[str, float]) -> dict[str, float]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from grpoflow.core.records import Trajectory
+from grpoflow.models.attention import attend
 from grpoflow.models.loading import is_plain_decoder
 
 #: The label of a position whose next token is not the policy's.
@@ -59,7 +59,7 @@ def _attention(
     places_BL, slots_N = layout
     rows = (x[0].transpose(0, 1).index_select(0, places_BL.flatten()).unflatten(0, places_BL.shape) for x in (q, k, v))
     q, k, v = (x_BLHD.transpose(1, 2) for x_BLHD in rows)
-    mixed_BHLD = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=options["scaling"], enable_gqa=True)
+    mixed_BHLD = attend(q, k, v, is_causal=True, scale=options["scaling"])
     return mixed_BHLD.transpose(1, 2).flatten(0, 1).index_select(0, slots_N)[None], None
 
 

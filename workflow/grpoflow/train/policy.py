@@ -103,9 +103,6 @@ def _adapted(arm: ArmStore, seed: int, renderer: Renderer, shared: Shared, on_cp
     saved = next(map(run.weights, reversed(run.saved_steps())), first)
     adapter = build_adapter(config.adapter, source.revision, arm.store.study.code, saved)
     base = loading.load_base(source, config.train, shared, on_cpu, config.train.float32_head)
-    for module in base.modules():  # the sampler has no dropout, and the learner's log-probabilities must match its own
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
     # A result is saved with this tokenizer and these ids, so that it can generate padded batches.
     renderer.tokenizer.pad_token = renderer.tokenizer.pad_token or renderer.tokenizer.eos_token
     align_special_tokens(base, renderer.tokenizer)

@@ -119,7 +119,7 @@ def _draw(logits_BV: Tensor, noise_B2S: Tensor, sampling: Sampling) -> list[tupl
     """
     if not sampling.temperature:  # greedy, where each token has a probability of 1
         top_B, tokens_B = logits_BV.float().max(dim=1)
-        return list(zip(tokens_B.tolist(), (top_B * 0).tolist(), strict=True))
+        return _on_host(tokens_B, top_B * 0)
     logprobs_BV = torch.log_softmax(logits_BV.float() / sampling.temperature, dim=-1)
     if sampling.top_p < 1 or sampling.top_k:
         logprobs_BV = restrict(logprobs_BV, support_sizes(logprobs_BV, sampling.top_p, sampling.top_k))
@@ -130,4 +130,9 @@ def _draw(logits_BV: Tensor, noise_B2S: Tensor, sampling: Sampling) -> list[tupl
     line_B = (square_BSS[rows_B, :, column_B] + noise_B2S[:, 1]).argmax(dim=1)
     chosen_B = square_BSS[rows_B, line_B, column_B].where(totals_BS.sum(dim=1).isfinite(), math.nan)
     tokens_B = (line_B * side + column_B).clamp(max=logits_BV.shape[1] - 1)
-    return list(zip(tokens_B.tolist(), chosen_B.tolist(), strict=True))
+    return _on_host(tokens_B, chosen_B)
+
+
+def _on_host(tokens_B: Tensor, logprobs_B: Tensor) -> list[tuple[int, float]]:
+    """In one transfer, since each waits for the GPU. A float32 holds any token's id exactly."""
+    return [(int(token), logprob) for token, logprob in torch.stack([tokens_B.float(), logprobs_B], dim=1).tolist()]

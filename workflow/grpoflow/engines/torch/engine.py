@@ -53,18 +53,14 @@ class TorchEngine:
     def generate(self, requests: Sequence[Request], policy: WeightsVersion, sampling: Sampling) -> Iterator[Sample]:
         """Yield each completion as it finishes."""
         model = self.model_at(policy)
-        was_training = model.training
-        model.eval()
-        try:
-            decoder = self.decoder((self, policy), lambda: _DECODERS[self.path](model, self.dtype), sampling.continues)
-            for first in range(0, len(requests), self._batch_size):
-                rows = [Row(request, sampling) for request in requests[first : first + self._batch_size]]
-                for sample in decode(decoder, rows, model.device):
-                    if has_diverged(sample):
-                        raise Diverged(NOT_FINITE)
-                    yield replace(sample, index=first + sample.index, version=policy.version)
-        finally:
-            model.train(was_training)
+        model.eval()  # the learner sets the mode that it needs before each update
+        decoder = self.decoder((self, policy), lambda: _DECODERS[self.path](model, self.dtype), sampling.continues)
+        for first in range(0, len(requests), self._batch_size):
+            rows = [Row(request, sampling) for request in requests[first : first + self._batch_size]]
+            for sample in decode(decoder, rows, model.device):
+                if has_diverged(sample):
+                    raise Diverged(NOT_FINITE)
+                yield replace(sample, index=first + sample.index, version=policy.version)
 
     def decoder(self, key: Hashable, build: Callable[[], Decoder], keep: bool) -> Decoder:
         """A decoder may copy the weights, which takes as long as a short turn. So a job keeps one between turns."""

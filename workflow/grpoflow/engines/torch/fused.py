@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from grpoflow.engines.torch.past import BatchPast, Past, row_past
 from grpoflow.engines.torch.projections import Projection, choose_projection, has_plain_weights
+from grpoflow.models.attention import attend
 from grpoflow.models.loading import is_plain_decoder
 from grpoflow.models.positions import positions_of
 
@@ -55,7 +56,7 @@ class Block:
         keys, values = self.cache_2BHLD[:, :, :, :seen]
         if tokens == 1:  # the query heads that share a key head read its cache together
             q = q.reshape(rows, self._heads[1], -1, size)
-        mixed = F.scaled_dot_product_attention(q, keys, values, visible_B1TL, enable_gqa=True)
+        mixed = attend(q, keys, values, visible_B1TL)
         x_BTE = x_BTE + self._out(mixed.reshape(rows, -1, tokens, size).transpose(1, 2).flatten(2))
         gate, up = self._gate_up(_norm(self._layer.post_attention_layernorm, x_BTE)).chunk(2, dim=-1)
         return x_BTE + self._down(F.silu(gate) * up)

@@ -1,5 +1,7 @@
 """The few requests that grpoflow makes of a vLLM server."""
 
+import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,8 @@ import httpx2
 
 from grpoflow.core.records import Request, Sampling
 from grpoflow.errors import UserError
+
+_RESET_ATTEMPTS, _RESET_PAUSE = 20, 0.25
 
 
 class EngineDown(Exception):
@@ -49,10 +53,10 @@ class VllmClient:
         )
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
-    def likeliest(self, model: str, prompt_ids: tuple[int, ...], temperature: float = 1.0) -> list[float]:
-        """The log-probabilities of the five likeliest next tokens."""
+    def likeliest(self, model: str, prompt_ids: tuple[int, ...], temperature: float = 1.0) -> dict[str, float]:
+        """The log-probabilities of the five likeliest next tokens, from the highest."""
         choice = self._complete(model, Request(prompt_ids, 0), max_tokens=1, temperature=temperature, logprobs=5)
-        return sorted(choice["logprobs"]["top_logprobs"][0].values(), reverse=True)[:5]
+        return dict(Counter(choice["logprobs"]["top_logprobs"][0]).most_common(5))
 
     def load_lora(self, name: str, folder: Path) -> None:
         """Add an adapter. vLLM keys its prefix cache by the name, so no name may serve two contents."""
@@ -66,7 +70,15 @@ class VllmClient:
         """Read whole weights into the running engine, and forget what the old ones computed."""
         arguments = {"weights_path": str(folder.absolute())}
         self._call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": arguments})
-        self._call("POST", "/reset_prefix_cache")
+        self.forget_prefixes()
+
+    def forget_prefixes(self) -> None:
+        """Empty the prefix cache. vLLM declines while a request still holds a part of it."""
+        for _ in range(_RESET_ATTEMPTS):
+            if self._call("POST", "/reset_prefix_cache").json()["success"]:
+                return
+            time.sleep(_RESET_PAUSE)
+        raise EngineDown("it kept the prefix cache of the old weights")
 
     def post(self, path: str, body: object = None) -> None:
         """Call one of the routes that control the engine."""

@@ -27,6 +27,8 @@ from grpoflow.system.secrets import take_secret
 log = logging.getLogger(__name__)
 
 _REVIVALS = 2
+#: How far rounding alone may move a log-probability between two requests. bfloat16 steps by 0.125 at a logit of 20.
+_ROUNDING = {torch.float32: 0.01, torch.bfloat16: 0.4}
 
 T = TypeVar("T")
 
@@ -169,7 +171,7 @@ class VllmEngine:
         self._load(adapter, weights)
         if self._applies or adapter.is_identity(weights):
             return
-        if not self._moves_output(prompt_ids):  # in bfloat16, rounding can hide a small update
+        if not self._moves_output(prompt_ids):  # a small update is no larger than rounding
             self._load(adapter, weights, amplified=True)
             if not self._moves_output(prompt_ids):
                 raise UserError("vLLM loaded the adapter but its output did not change; use engine: {kind: torch}")
@@ -191,7 +193,8 @@ class VllmEngine:
 
     def _moves_output(self, prompt_ids: tuple[int, ...]) -> bool:
         assert self._lora
-        return self._client.likeliest(self._lora, prompt_ids) != self._client.likeliest(self._base, prompt_ids)
+        ours, base = (self._client.likeliest(model, prompt_ids) for model in (self._lora, self._base))
+        return least_change(ours, base) > _ROUNDING[dtype(self._spec.loading.dtype)]
 
     def _check_users_server(self, prompt_ids: tuple[int, ...]) -> str:
         """The base model's name on the user's server, once that is seen to be set up for this study."""
@@ -199,10 +202,18 @@ class VllmEngine:
         base = next(model for model in self._client.models() if not model.get("parent"))
         if not any(names_same_model(served, wanted) for served in (base["id"], base.get("root")) if served):
             raise UserError(f"{where} serves {base.get('root') or base['id']}, not {wanted}")
-        cool, warm = (self._client.likeliest(base["id"], prompt_ids, temperature) for temperature in (0.5, 2.0))
+        cool, warm = ([*self._client.likeliest(base["id"], prompt_ids, each).values()] for each in (0.5, 2.0))
         if cool[0] - cool[-1] < 2 * (warm[0] - warm[-1]):
             raise UserError(f"{where} must be started with --logprobs-mode processed_logprobs")
         return str(base["id"])
+
+
+def least_change(one: dict[str, float], other: dict[str, float]) -> float:
+    """How far some token has moved at least, between two lists of the likeliest. An unlisted one is below the last."""
+    sides = ((one, other), (other, one))
+    return max(
+        value - theirs.get(token, min(theirs.values())) for ours, theirs in sides for token, value in ours.items()
+    )
 
 
 def names_same_model(served: str, wanted: str) -> bool:

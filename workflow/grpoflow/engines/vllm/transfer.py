@@ -54,7 +54,7 @@ class WeightSender:
             }
             self._channel.send(described, list(chunk.values()))
         self._client.post("/finish_weight_update")
-        self._client.post("/reset_prefix_cache")
+        self._client.forget_prefixes()
 
     def _chunks(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
         chunk: dict[str, Tensor] = {}

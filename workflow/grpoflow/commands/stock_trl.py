@@ -1,7 +1,7 @@
-"""Stock TRL's and transformers' side of `speed.py`."""
+"""Times the steps of stock TRL, for `grpoflow doctor --gpu` and the benchmarks."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 Metrics = dict[str, Any]
@@ -16,7 +16,7 @@ def train(model: str, prompts: list[Any], reward: Any, sizes: Metrics, folder: s
     from trl import GRPOConfig, GRPOTrainer
 
     steps: list[Metrics] = []
-    spent: Counter[str] = Counter()
+    spent: dict[str, float] = defaultdict(float)
     gpu = torch.cuda.is_available()
 
     def timed(name: str, work: Any, *args: Any, **options: Any) -> Any:
@@ -73,21 +73,3 @@ def train(model: str, prompts: list[Any], reward: Any, sizes: Metrics, folder: s
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     return steps
-
-
-def generate(model: Any, renderer: Any, prompts: list[tuple[int, ...]], samples: int, max_tokens: int) -> int:
-    """Sample with one batched `generate`, and count the tokens up to each row's end."""
-    import torch
-
-    batch = renderer.tokenizer.pad({"input_ids": list(map(list, prompts))}, padding_side="left", return_tensors="pt")
-    stops = sorted(renderer.stop_ids)
-    rows = model.generate(
-        **batch.to(model.device),
-        do_sample=True,
-        top_k=0,
-        num_return_sequences=samples,
-        max_new_tokens=max_tokens,
-        eos_token_id=stops,
-    )[:, batch["input_ids"].shape[1] :]
-    ended = torch.isin(rows, torch.tensor(stops, device=rows.device))
-    return int((ended.cumsum(dim=1) - ended.long() == 0).sum())
