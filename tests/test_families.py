@@ -195,3 +195,12 @@ def test_the_doctors_references_notice_a_wrong_kernel(moon, monkeypatch, tmp_pat
         )
     assert referenced.decoder_error("general") < 1e-4 < 0.05 < referenced.decoder_error("fused")
     assert referenced.gradient_error() > 0.15
+
+
+@pytest.mark.processes
+def test_a_multimodal_model_is_fully_fine_tuned_in_two_processes(moon, tmp_path):
+    make(base := tmp_path / "base", "gemma3")
+    moon.edit(model=str(base), adapter={"kind": "full"}, train={"steps": 2, "learning_rate": 1e-3})
+    moon.edit(resources={"processes": 2}).run("train")
+    assert moon.outcome()["status"] == "finished"
+    assert (moon.results / "e0/seed-42/final/preprocessor_config.json").exists()
