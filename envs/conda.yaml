@@ -5,6 +5,7 @@ dependencies:
   - pip
   - pip:
       - accelerate==1.16.0
+      - babel==2.19.0
       - datasets==5.2.0
       - duckdb==2.0.1
       - filelock==4.7.0
@@ -25,6 +26,7 @@ dependencies:
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - referencing==0.37.0
+      - regex==2026.12.23
       - rich==15.0.0
       - ruamel.yaml==0.19.1
       - scikit-learn==1.9.1

@@ -1,10 +1,15 @@
 """Data sets in the layouts in which they are published, and as spreadsheets leave them."""
 
+import base64
 import json
+import pickle
+import zlib
+from contextlib import closing
 
 import openpyxl
 import pytest
 
+import tiny
 from grpoflow.config.tasks import CodeTaskConfig, CountdownTaskConfig, MathTaskConfig, MixedTaskConfig
 from grpoflow.data.entries import read
 from grpoflow.data.layouts import known_columns
@@ -12,6 +17,8 @@ from grpoflow.data.tables import read_rows
 from grpoflow.errors import UserError
 from grpoflow.rewards.functions import DEMONSTRATION
 from grpoflow.tasks import reader_of
+from grpoflow.verifiers import Checker, Sandbox
+from stock import Built
 
 CONFIGS = {"math": MathTaskConfig, "code": CodeTaskConfig, "mixed": MixedTaskConfig, "countdown": CountdownTaskConfig}
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Q"}]
@@ -65,14 +72,14 @@ def test_math_layouts(rows_of, row, prompt, gold, demonstration):
 
 def test_a_setting_says_what_a_list_of_golds_holds(rows_of):
     row = {"prompt": "Q", "reward_model": {"ground_truth": ["$1$", 2]}}
-    with pytest.raises(UserError, match=r"rows.jsonl:1: reward_model is a list.*task.gold_list"):
+    with pytest.raises(UserError, match=r"rows.jsonl:1: reward_model.ground_truth is a list.*task.gold_list"):
         rows_of("math", row)
     assert rows_of("math", row, gold_list="parts")[0][1]["answer"] == "1, 2"
     assert rows_of("math", row, gold_list="alternatives")[0][1]["alternatives"] == ["2"]
 
 
 def test_columns_are_joined_in_the_order_given(rows_of):
-    row = {"Question": "Q", "story": "S", "choices": ["a", "b"], "answer": "1"}
+    row = {"Question": "Q", "story": "S", "choices": ["a", "b"], "answer": "b"}
     assert rows_of("math", row, columns={"prompt": ["story", "question", "choices"]})[0][0] == "S\n\nQ\n\na\nb"
     with pytest.raises(UserError, match="no column 'stroy'; did you mean 'story'"):
         rows_of("math", row, columns={"prompt": ["stroy", "question"]})
@@ -92,7 +99,8 @@ def test_columns_are_joined_in_the_order_given(rows_of):
 )
 def test_a_templated_prompt_is_read_as_its_chat(rows_of, text):
     for prompt in (text, [{"role": "user", "content": text}]):
-        assert rows_of("math", {"prompt": prompt, "answer": "4"})[0][0] == CHAT
+        begun = [{"role": "assistant", "content": "<think>"}] if text.endswith("<think>") else []
+        assert rows_of("math", {"prompt": prompt, "answer": "4"})[0][0] == CHAT + begun
 
 
 def test_countdown_with_a_column_for_each_number(rows_of):
@@ -193,3 +201,69 @@ def test_score_refuses_a_row_that_preparing_would_drop(cli, project):
         ("pass", 1),
     ]
     assert "prompts.jsonl:1: refused: the gold answer '#N/A'" in err
+
+
+def test_a_file_without_a_header_says_so_and_is_read_by_numbers(rows_of, tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["Wie viele, bitte?", 2], ["Und nun, bitte?", 1]):
+        book.active.append(row)
+    book.save(tmp_path / "rows.xlsx")
+    text = "Wie viele, bitte?{0}2\nUnd nun, bitte?{0}1\n"
+    for name, content in (("rows.tsv", text.format("\t")), ("rows.csv", text.format(";")), ("rows.xlsx", None)):
+        with pytest.raises(UserError, match=r"the header is missing.*\{prompt: 1, answer: 2\}"):
+            rows_of("math", content, name)
+        found = rows_of("math", content, name, columns={"prompt": 1, "answer": 2})
+        assert [(prompt, own["answer"]) for prompt, own in found] == [
+            ("Wie viele, bitte?", "2"),
+            ("Und nun, bitte?", "1"),
+        ]
+
+
+def test_a_gold_that_is_an_object_is_named_with_its_keys(rows_of):
+    with pytest.raises(UserError, match=r"reward_model\.ground_truth is an object, with the keys who, clues"):
+        rows_of("math", {"prompt": CHAT, "reward_model": {"ground_truth": {"who": "Owl", "clues": 2}}})
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_begun"),
+    [
+        ("Fine.\n<think>\n", True),
+        ("Let me work on this.", True),
+        ("So \\boxed{", True),
+        ("12", False),
+        ("It makes 11.", False),
+    ],
+)
+def test_the_start_of_a_reply_is_kept_and_a_whole_reply_is_not(rows_of, reply, is_begun):
+    chat = [*CHAT, {"role": "assistant", "content": reply}]
+    assert rows_of("math", {"prompt": chat, "answer": "12"})[0][0] == (chat if is_begun else CHAT)
+
+
+def test_the_policy_continues_a_begun_reply(project):
+    chats = (
+        [{"role": "user", "content": each}, {"role": "assistant", "content": "a the king:"}] for each in tiny.PROMPTS
+    )
+    built = Built(project.task("math", [{"prompt": chat, "answer": "3"} for chat in chats]))
+    rollouts = built.first_batch().groups[0].rollouts
+    shown = built.tokenizer.convert_tokens_to_ids(["the", "unknown"])
+    assert list(rollouts.trajectories[0].token_ids[: rollouts.trajectories[0].prompt_length][-2:]) == shown
+    assert all(each.text.startswith("a the king:") for each in rollouts.group.completions)
+
+
+def test_livecodebench_has_calls_beside_programs_and_packs_its_private_cases(rows_of):
+    def cases(*pairs):
+        return json.dumps([{"input": given, "output": wanted, "testtype": "functional"} for given, wanted in pairs])
+
+    starter = "class Solution:\n    def pick(self, items: List[int], at: Optional[int]) -> List[int]:\n        "
+    row = {"question_content": "Pick.", "starter_code": starter, "metadata": '{"func_name": "pick"}'}
+    row |= {"public_test_cases": cases(("[4, 5]\n0", "[4]"))}
+    packed = (
+        base64.b64encode(zlib.compress(pickle.dumps(each))).decode() for each in (cases(("[6, 7]\n1", "[7]")), print)
+    )
+    [(prompt, reference)] = rows_of("code", row | {"private_test_cases": next(packed)})
+    answers = [f"```python\n{starter}return {value}\n```" for value in ("[items[at]]", "items[:1]", "items[at]")]
+    with closing(Checker(Sandbox(), 1)) as checker:
+        assert [bool(each) for each in checker.check([(reference, text) for text in answers])] == [True, False, False]
+    assert "def pick" in prompt
+    with pytest.raises(UserError, match="holds an object from builtins"):
+        rows_of("code", row | {"private_test_cases": next(packed)})

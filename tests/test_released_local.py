@@ -63,7 +63,7 @@ def test_a_run_that_an_older_verifier_left_unfinished_is_kept_and_trained_afresh
     old = study.edit().prepare().arm("sums").run(42)
     old.reopen()
     before = study.trained()
-    assert json.loads(study.run("train").store.arm("sums").run(42).outcome.read_text())["verifier"] == 2
+    assert json.loads(study.run("train").store.arm("sums").run(42).outcome.read_text())["verifier"] == 3
     assert len(set(study.trained().values()) - set(before.values())) == 4
     assert before.items() <= study.trained().items()
 

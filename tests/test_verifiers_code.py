@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from grpoflow.errors import UserError
-from grpoflow.verifiers import Checker, Sandbox, reveals
+from grpoflow.verifiers import Checker, Sandbox, check_code, reveals
 from grpoflow.verifiers.code import reference
 from harness import require, wait_for
 
@@ -186,3 +186,12 @@ def test_bad_tests_are_named():
 def test_a_prompt_reveals_a_definition_but_not_a_signature():
     texts = [RIGHT, "Use def add(a, b): return a + b", "Start with `def add(a, b):` and go on.", "def other(): return"]
     assert [reveals(ADD, text) for text in texts] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    "read",
+    ["open('/dev/stdin').read()", "pathlib.Path('/dev/fd/0').read_text()", "os.read(os.open('/dev/stdin', 0), 9)"],
+)
+def test_a_program_may_open_its_streams_by_name(read):
+    program = f"import os, pathlib\nwith open('/dev/stdout', 'w') as out:\n    print(2 * int({read}), file=out)"
+    assert check_code(program, {"inputs": ["4\n"], "outputs": ["8\n"]})

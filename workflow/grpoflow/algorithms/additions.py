@@ -78,7 +78,8 @@ def _rollout(
     if given.get("prompt_id", group.group.example.id) != group.group.example.id:
         raise refuse("was written for another prompt")
     try:
-        ids = tuple(map(int, given["token_ids"])) if "token_ids" in given else renderer.reply_ids(given["text"])
+        begun = group.group.example.begun
+        ids = tuple(map(int, given["token_ids"])) if "token_ids" in given else renderer.reply_ids(given["text"], begun)
         logprobs = None if given.get("logprobs") is None else tuple(map(float, given["logprobs"]))
     except (TypeError, ValueError):
         raise refuse("has `token_ids` or `logprobs` which are no list of numbers") from None

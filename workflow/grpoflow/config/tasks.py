@@ -14,6 +14,7 @@ from grpoflow.config.stages import (
     SAMPLING,
     SCORE,
     SCORING,
+    TRAIN,
     Before,
 )
 from grpoflow.config.user_rewards import (
@@ -38,7 +39,10 @@ _CODE = (
     "test_imports",
     "task_id",
     *("input_output", "inputs", "outputs", "public_tests", "private_tests", "generated_tests", "starter_code"),
+    *("public_test_cases", "private_test_cases", "metadata"),
 )
+_CHOICE = ("choices", "options", "passage", "answer", "answerkey", "label", "ground_truth", "reward_model")
+_QA = ("answer", "answers", "golden_answers", "aliases", "ground_truth", "reward_model")
 _CONSTRAINTS = ("instruction_id_list", "kwargs", "ground_truth")
 _THINKING_TOKENS = 3584
 #: A verifier of the final answer pays nothing for the text around it.
@@ -106,7 +110,7 @@ class TaskConfig(Block):
     """The test split, given like `data`. Unset: it is taken from `data`."""
     columns: Annotated[dict[str, str | list[str]], PREPARE] = {}
     """The file's own names for columns, as in `{prompt: premise}`. A list joins several, as in
-    `{prompt: [context, question]}`."""
+    `{prompt: [context, question]}`. In a file with no header, give their numbers from 1."""
     max_rows: Annotated[int | None, PREPARE] = Field(None, ge=3)
     """Use a fixed sample of this many prompts. Held-out splits that the files publish stay whole."""
     validation_share: Annotated[float, PREPARE] = Field(0.1, gt=0, le=0.45)
@@ -142,6 +146,20 @@ class TaskConfig(Block):
     @classmethod
     def _one_or_several(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
+
+    @field_validator("columns", mode="before", json_schema_input_type=dict[str, str | int | list[str | int]])
+    @classmethod
+    def _numbered(cls, given: Any) -> Any:
+        def named(column: Any) -> Any:
+            return (
+                list(map(named, column))
+                if isinstance(column, list)
+                else f"#{column}"
+                if type(column) is int
+                else column
+            )
+
+        return {ours: named(theirs) for ours, theirs in given.items()} if isinstance(given, dict) else given
 
     @field_validator("reward", mode="before", json_schema_input_type=str | list[str | dict[str, Any]] | dict[str, Any])
     @classmethod
@@ -275,6 +293,38 @@ class MathTaskConfig(MathGoldSettings):
     template: str = "{prompt}\n\nThink step by step, and put the final answer in \\boxed{}."
 
 
+class ChoiceSettings(TaskConfig):
+    """A task whose rows may be multiple choice."""
+
+    gold_is: Annotated[Literal["index", "number", "text"] | None, PREPARE, Before(None)] = None
+    """What a gold that is no letter is: an option's `index` from 0, its `number` from 1, or its `text`. Unset: a whole
+    number is an index, and anything else the text."""
+    shuffle_options: Annotated[bool | None, TRAIN, Before(None)] = None
+    """Give the options another order in each step of training. Unset: on, unless a function of yours gets the row's
+    columns, which describe the file's order."""
+
+
+class ChoiceTaskConfig(ChoiceSettings):
+    """Questions with lettered options."""
+
+    COLUMNS = _CHOICE
+    HARMLESS = _AROUND_AN_ANSWER
+
+    kind: Literal["choice"]
+    template: str = "{prompt}\n\nGive the letter of the right option inside <answer></answer>."
+
+
+class QaTaskConfig(TaskConfig):
+    """Questions with a short answer."""
+
+    COLUMNS = _QA
+    MEASURES = ("truncated", "f1")
+    HARMLESS = _AROUND_AN_ANSWER
+
+    kind: Literal["qa"]
+    template: str = "{prompt}\n\nGive the answer, in as few words as will do, inside <answer></answer>."
+
+
 class InstructionsTaskConfig(TaskConfig):
     """Prompts with constraints that a program can check."""
 
@@ -318,15 +368,16 @@ class CodeTaskConfig(SandboxedTaskConfig):
     """Split by MBPP's published ranges of `task_id`: test 11 to 510, validation 511 to 600, and else train."""
 
 
-class MixedTaskConfig(SandboxedTaskConfig, MathGoldSettings):
+class MixedTaskConfig(SandboxedTaskConfig, MathGoldSettings, ChoiceSettings):
     """Rows from several sources, each checked by its own verifier."""
 
-    COLUMNS = (*_MATH, *_CODE, *_CONSTRAINTS, "dataset", "data_source")
+    COLUMNS = (*_MATH, *_CODE, *_CONSTRAINTS, *_CHOICE, *_QA, "dataset", "data_source")
+    MEASURES = ("truncated", "f1")
 
     kind: Literal["mixed"]
-    verifiers: Annotated[dict[str, Literal["math", "instructions", "code"]], PREPARE] = {}
-    """The verifier of each further value of `dataset`. `gsm8k`, `math`, `ifeval`, `code` and verl's names for math
-    and contest data are known."""
+    verifiers: Annotated[dict[str, Literal["math", "choice", "qa", "instructions", "code"]], PREPARE] = {}
+    """The verifier of each further value of `dataset`. `gsm8k`, `math`, `mmlu`, `ifeval`, `code`, Search-R1's names and
+    verl's for math and contest data are known."""
 
 
 class FrozenConfig(Block):
@@ -432,6 +483,8 @@ class EnvTaskConfig(TaskConfig):
 AnyTaskConfig = Annotated[
     StoryTaskConfig
     | MathTaskConfig
+    | ChoiceTaskConfig
+    | QaTaskConfig
     | CodeTaskConfig
     | InstructionsTaskConfig
     | MixedTaskConfig

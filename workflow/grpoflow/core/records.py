@@ -44,6 +44,12 @@ class Example:
     #: As JSON, what the task checks a completion against, if anything.
     reference: str = ""
 
+    @property
+    def begun(self) -> str:
+        """The start of a reply with which the chat ends, if it does. The policy continues that."""
+        last = json.loads(self.messages)[-1] if '"assistant"' in self.messages else {}
+        return last["content"] if last.get("role") == "assistant" else ""
+
     def with_opening(self, opening: str) -> "Example":
         """This example as an environment posed it, with `opening` as its last user message."""
         if opening == self.prompt:

@@ -56,6 +56,7 @@ def example_of(prompt: Prompt, reference: Mapping[str, Any] | None = None) -> Ex
     text, messages = prompt, ""
     if not isinstance(text, str):
         turns = [turn for turn in text if turn["role"] != "system"]
+        turns = turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns  # a reply that has only begun
         text = "\n\n".join(turn["content"] if len(turns) == 1 else "{role}: {content}".format(**turn) for turn in turns)
         messages = json.dumps(prompt)
     normal = " ".join(unicodedata.normalize("NFKC", text).casefold().split())

@@ -4,6 +4,7 @@ import csv
 import gzip
 import itertools
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -93,6 +94,17 @@ def _known_in(cells: Sequence[Any], known: Sequence[str]) -> int:
     return len({fold(str(cell)) for cell in cells} & set(map(fold, known)))
 
 
+def _numbered(place: str, first: Sequence[Any], known: Sequence[str]) -> list[str]:
+    """The columns' names in a table that has no header, if `task.columns` names them by number."""
+    numbers, texts = [f"#{number}" for number in range(1, len(first) + 1)], [str(cell).strip() for cell in first]
+    if any(re.fullmatch(r"#[0-9]+", name) for name in known):
+        return numbers
+    if any(re.fullmatch(r"-?[0-9][0-9.,]*|.{60,}|.*[?.!\u3002\uff1f]", text) for text in texts):
+        advice = "add one, or name the columns by number, as in task.columns: {prompt: 1, answer: 2}"
+        raise UserError(f"{place}: the header is missing, as the first row looks like data; {advice}")
+    raise no_column(place, known[:1], texts)
+
+
 def _under(header: Sequence[str], rows: Iterable[tuple[str, Sequence[Any]]], advice: str) -> Cells:
     """The rows below a header, less empty ones and repeats of it."""
     names = tuple(header)
@@ -116,11 +128,14 @@ def _csv(path: Path, known: Sequence[str]) -> Cells:
         return iter(())
     skip, delimiter, header = max(splits, key=lambda split: _known_in(split[2], known))
     if not _known_in(header, known):
-        widest = max((cells for n, _, cells in splits if n == skip), key=len)
-        raise no_column(f"{path}:{skip + 1}", known[:1], widest)
+        # The delimiter cuts every line into as many cells. If a comma does so too, it is more likely part of the text.
+        widths = {each: {len(cells) for _, own, cells in splits if own == each} for _, each, _ in splits}
+        delimiter = max(widths, key=lambda each: (len(widths[each]) == 1 < max(widths[each])) * (1 + (each != ",")))
+        first = next(cells for _, own, cells in splits if own == delimiter)
+        skip, header = -1, _numbered(f"{path}:{splits[0][0] + 1}", first, known)
 
     # Space after a delimiter is noise, but for a completion, which may be indented code.
-    spaced = f"{delimiter} " in next(itertools.islice(_lines(path), skip, None)) or "completion" not in known
+    spaced = f"{delimiter} " in next(itertools.islice(_lines(path), max(skip, 0), None)) or "completion" not in known
     rows = records(path, itertools.islice(_lines(path), skip + 1, None), skip + 2, delimiter, len(header), spaced)
     return _under(header, rows, f"quote text that holds {delimiter!r}")
 
@@ -151,9 +166,12 @@ def _xlsx(path: Path, known: Sequence[str]) -> Cells:
         }
         sheets = [sheet for sheet, head in heads.items() if any(_known_in(cells, known) for cells in head)]
         if not sheets:
-            raise no_column(
-                str(path), known[:1], {str(cell) for head in heads.values() for row in head[:1] for cell in row}
+            sheet, first = next(
+                ((sheet, row) for sheet in heads for row in heads[sheet] if any(row)), (book.active, [])
             )
+            yield from _under(_numbered(str(path), first, known), rows(sheet), "give each column a name")
+            book.close()
+            return
         if len(sheets) > 1:
             raise UserError(f"{path}: sheets {sheets[0].title!r} and {sheets[1].title!r} both hold prompts; keep one")
         head = heads[sheets[0]]

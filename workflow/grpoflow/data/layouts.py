@@ -3,12 +3,16 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from grpoflow.config.tasks import TaskConfig
 from grpoflow.data.rows import Row
 
 #: Tried in order when a row has none of its task's own prompt columns. The filled ones of a group are joined.
-_OTHER_PROMPTS = (("conversations",), ("conversation",), ("instruction", "input"), ("description",), ("input",))
+_OTHER_PROMPTS = (
+    *(("conversations",), ("conversation",), ("instruction", "input"), ("description",), ("input",)),
+    *(("question_content",), ("question_stem",), ("ctx",), ("goal",), ("sentence",), ("query",)),
+)
 _CONTEXTS = ("body", "context", "passage", "input", "choices", "options")
 _NUMBERED = re.compile(r"(?:n|nums?|numbers?)[ _-]?[0-9]{1,2}")
 #: The names that a column with a row's right answer usually has.
@@ -26,7 +30,7 @@ def with_prompt(row: Row, task: TaskConfig) -> Row:
         return row
     parts, unused = _prompt_columns(tuple(row.names), task.PROMPT, task.KEEPS_COLUMNS)
     for name in unused:
-        if row.has(name):
+        if row.has(name) and name not in task.COLUMNS:
             mapping = f"task.columns: {{prompt: [{row.names[name]}, {row.find(*task.PROMPT)}]}}"
             row.file_notes.append(f"the column {row.names[name]!r} is not part of the prompt; {mapping} would join it")
     return joined(row, task.PROMPT[0], [row.names[name] for name in parts]) if parts else row
@@ -60,5 +64,11 @@ def joined(row: Row, ours: str, columns: Sequence[str]) -> Row:
 def _as_text(row: Row, column: str) -> str:
     """A list, such as a question's options, takes a line for each item."""
     value = row.cells[column]
-    items = [item for item in (value if isinstance(value, list) else [value]) if item == item]  # NaN is an empty cell
+    if isinstance(value, dict) and all(isinstance(part, list) for part in value.values()):  # HotpotQA's titles and text
+        value = list(zip(*value.values(), strict=False))
+    items = [item for item in _leaves(value) if item == item]  # NaN is an empty cell
     return "\n".join(row.checked(column, str(item) if type(item) in (int, float) else item).strip() for item in items)
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list | tuple) else [value]

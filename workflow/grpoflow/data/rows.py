@@ -132,6 +132,14 @@ class Row:
             return None
         return self.checked(self.find(*columns), messages[-1].content).strip()
 
+    def reply_at_end(self, *columns: str) -> tuple[str, bool]:
+        """The same turn with its trailing space, and whether a chat template's markers show it to be open."""
+        value, messages = self.value(*columns), self._messages(*columns)
+        if messages and messages[-1].role == "assistant":
+            return self.checked(self.find(*columns), messages[-1].content).lstrip(), False
+        text = value[0].get("content") if isinstance(value, list) and len(value) == 1 else value
+        return (untemplated(text)[1], True) if isinstance(text, str) and is_templated(text) else ("", False)
+
     def _messages(self, *columns: str) -> list[Turn] | None:
         """Text that a chat template has written is a chat too, so that the model's template is applied only once."""
         name = self.find(*columns)
@@ -141,10 +149,8 @@ class Row:
             value = turns[0].content if turns else None
         if not (isinstance(value, str) and is_templated(value)):
             return turns
-        inner, prefill = untemplated(value)
+        inner, _ = untemplated(value)
         self.file_notes.append(f"{name} holds a chat template's markers, and is read as the chat that they mark")
-        if prefill:
-            self.file_notes.append(f"{name} ends with the start of a reply, which is left out")
         return [*inner, *(turns or [])[1:]]
 
     def number(self, column: str) -> float:

@@ -12,8 +12,9 @@ FIXED_DATE = {"strftime_now": datetime(2024, 7, 26).strftime}
 
 
 def chat_of(example: Example, task: TaskConfig | None) -> list[dict[str, str]]:
-    """An example's chat, with the task's system message and template."""
+    """An example's chat up to its last user turn, with the task's system message and template."""
     chat: list[dict[str, str]] = json.loads(example.messages or "[]") or [{"role": "user", "content": example.prompt}]
+    chat = chat[:-1] if example.begun else chat
     if task:
         chat[-1]["content"] = task.instruction(chat[-1]["content"], bool(example.messages))
         if task.system and chat[0]["role"] != "system":

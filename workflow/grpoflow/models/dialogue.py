@@ -47,7 +47,7 @@ class Dialogue:
             schemas = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in self._schemas)
             offer, first = _PLAIN_TOOLS.format(schemas=schemas, form=CALL_FORM), chat[0]["content"]
             chat[0]["content"] = f"{first}\n\n{offer}" if chat[0]["role"] == "system" else f"{offer}\n\n{first}"
-        return tuple(self._encode(self._checked(chat, self.form != "plain")))
+        return tuple(self._encode(self._checked(chat, self.form != "plain") + self._renderer.shown(example.begun)))
 
     def observation_ids(self, observations: Sequence[str], from_tools: bool, truncated: bool) -> list[int]:
         """The tokens between two of the policy's turns. They end the first one, unless the policy did so itself."""

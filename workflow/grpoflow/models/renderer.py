@@ -69,8 +69,12 @@ class Renderer:
 
     def render(self, examples: Sequence[Example]) -> list[tuple[int, ...]]:
         """The token ids that the policy is shown for each example."""
-        texts = [self._text(example) for example in examples]
+        texts = [self._text(example) + self.shown(example.begun) for example in examples]
         return [tuple(ids) for ids in self.tokenizer(texts, add_special_tokens=False)["input_ids"]] if texts else []
+
+    def shown(self, reply: str) -> str:
+        """A reply without the tag that the chat template has opened for it."""
+        return reply.removeprefix("<think>") if self._opens_thinking else reply
 
     def most_tokens(self, example: Example) -> int:
         """A quick bound on a rendered example's length: no token is shorter than a byte."""
@@ -87,16 +91,16 @@ class Renderer:
         frame = self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **FIXED_DATE)
         return [tag for tag in dict.fromkeys(re.findall(r"<[^<>\s]+>|\[/?[A-Z_]+\]", frame)) if "think" not in tag]
 
-    def completion(self, sample: Sample) -> Completion:
-        """What a sample says, without its stop token."""
+    def completion(self, sample: Sample, begun: str = "") -> Completion:
+        """What a sample says after the start of a reply that it was given, without its stop token."""
         ids = sample.token_ids if sample.truncated else sample.token_ids[:-1]
-        text = self.tokenizer.decode(ids, skip_special_tokens=False)
+        text = self.shown(begun) + self.tokenizer.decode(ids, skip_special_tokens=False)
         return Completion("<think>" + text if self._opens_thinking else text, sample.truncated, tuple(sample.token_ids))
 
-    def reply_ids(self, text: str) -> tuple[int, ...]:
+    def reply_ids(self, text: str, begun: str = "") -> tuple[int, ...]:
         """The tokens that the policy would write after a prompt to say `text` and end its turn."""
-        text = text.removeprefix("<think>") if self._opens_thinking else text
-        return (*self.tokenizer.encode(self._lead + text, add_special_tokens=False), self._end_of_turn)
+        text = self.shown(text).removeprefix(self.shown(begun)) if begun else self._lead + self.shown(text)
+        return (*self.tokenizer.encode(text, add_special_tokens=False), self._end_of_turn)
 
     def _reply_frame(self) -> tuple[str, int]:
         """Any space that the chat template puts before a reply, and its last token, which no config need name."""

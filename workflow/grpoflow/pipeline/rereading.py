@@ -15,9 +15,10 @@ from grpoflow.store.layout import ArmStore, Store
 def compare_readers(store: Store) -> list[str]:
     """Read the data of older splits again, once, and note whether the rows differ. Returns a warning if they do."""
     warnings: list[str] = []
-    for arm in (arm for arm in map(store.arm, store.study.arms) if not arm.setup.uses_verifier):
+    for arm in map(store.arm, store.study.arms):
         with suppress(Damaged):  # the survey names the file
-            if arm.data.record.get("reader", 1) < READER_VERSION and arm.was_misread is None:
+            is_older = arm.data.record.get("reader", 1) < READER_VERSION and not arm.had_first_reader
+            if is_older and arm.was_misread is None:
                 write_record(arm.rereading, {"misread": not _is_read_alike(arm)})
                 if arm.was_misread:
                     warnings.append(

@@ -52,7 +52,7 @@ class OneTurn:
     def play(self, example: Example, seed_of: Callable[..., int]) -> Play:
         ids = self._prompt(example)
         sample: Sample = yield Move(Request(ids, seed_of()), self._max_tokens, 0)
-        return self._renderer.completion(sample), Trajectory.of_turn(ids, sample)
+        return self._renderer.completion(sample, example.begun), Trajectory.of_turn(ids, sample)
 
 
 class Demonstrations:
@@ -64,7 +64,10 @@ class Demonstrations:
 
     def play(self, example: Example, seed_of: Callable[..., int]) -> Play:
         yield from ()
-        prompt, whole = self._renderer.render([example])[0], self._renderer.reply_ids(demonstration(example))
+        [prompt], whole = (
+            self._renderer.render([example]),
+            self._renderer.reply_ids(demonstration(example), example.begun),
+        )
         ids, truncated = whole[: self._max_tokens], len(whole) > self._max_tokens
         if truncated and not self._has_warned:
             self._has_warned = True
@@ -98,7 +101,8 @@ class Referee:
             room = min(self._setup.turn_tokens, self._limit - len(ids))
             sample: Sample = yield Move(Request(ids, seed_of(len(turns)), past), room, len(turns))
             ids, mask = (*ids, *sample.token_ids), mask + (True,) * len(sample.token_ids)
-            logprobs, past, said = (*logprobs, *sample.logprobs), sample.past, self._renderer.completion(sample)
+            logprobs, past = (*logprobs, *sample.logprobs), sample.past
+            said = self._renderer.completion(sample, "" if turns else example.begun)
             outcome = Outcome(done=True)
             if calls := dialogue.calls(said.answer):
                 outcome = yield session.ask("tools", calls)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 _LOWER_IS_BETTER = {"kl", "tokens", "words", "turns", "truncated", "unjudged", "leaked"}
 _LOWER_IS_BETTER |= {"out_of_turns", "out_of_context", "tool_errors"}
 _SHARES = {"accuracy", "accuracy_no_prompt", "accuracy_step_by_step", "pass", "format", "gate_pass", "truncated"}
-_SHARES |= {"unjudged", "leaked", "out_of_turns", "out_of_context", "distinct_1", "distinct_2"}
+_SHARES |= {"unjudged", "leaked", "out_of_turns", "out_of_context", "distinct_1", "distinct_2", "f1"}
 #: A cosine distance can reach 2, but that of two texts' embeddings seldom passes 1.
 _RANGES = dict.fromkeys(_SHARES, 1.0) | {"quality": 10.0, "deviation": 1.0}
 _MARGIN_SHARE = 0.05

@@ -27,7 +27,7 @@ from grpoflow.system.hashing import digest
 
 #: Raise these when a verifier judges some answer otherwise, or the reader reads some file otherwise. Stored samples
 #: are then scored again, and stored runs and splits are kept and marked.
-VERIFIER_VERSION, READER_VERSION = 2, 2
+VERIFIER_VERSION, READER_VERSION = 3, 3
 
 Entries = dict[str, Any]
 

@@ -342,12 +342,16 @@ class ArmStore:
 
     def older_parts(self, run: Run) -> list[str]:
         """Which of `verifier` and `reader` have been corrected since a run was trained, or its data prepared."""
-        older_reader = self.data.record.get("reader", 1) < READER_VERSION
         older = {
             "verifier": self._had_older_verifier(run),
-            "reader": older_reader and (self.setup.uses_verifier or self.was_misread),
+            "reader": self.had_first_reader or self.was_misread,
         }
         return [name for name, is_older in older.items() if is_older]
+
+    @property
+    def had_first_reader(self) -> bool:
+        """Whether the first release read its golds. That spelled them otherwise, so none can be compared."""
+        return self.setup.uses_verifier and self.data.record.get("reader", 1) == 1
 
     @property
     def rereading(self) -> Path:

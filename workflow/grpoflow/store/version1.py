@@ -322,5 +322,7 @@ class _Migration:
                     # The scores of samples that were drawn under another name are not those of the migrated ones.
                     if not path.exists() or self._store.evaluation(samples.spec).path == path:
                         for name, scores in arm.scores(samples, split).items():
+                            if setup.uses_verifier and name in setup.scorers:  # an older verifier gave them
+                                continue
                             if (found := common / "scores" / f"{self._keys.scores(key, setup, name)}.json").exists():
                                 self._add(Artifact(scores.spec, found), scores)

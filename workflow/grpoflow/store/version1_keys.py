@@ -106,7 +106,6 @@ class Keys:
         measures = [setup.eval.stories_per_set, reward.coverage_lambda, sorted(setup.reward_weights), reward.same_idea]
         measures += differences(reward, {"overlong_share"}).items()
         measures += ["one trainer_state"] if self.mentions(setup, "trainer_state") else []
-        measures += [("verifier", 2)] if setup.uses_verifier else []
         return digest("score", 1, samples, self._scoring(scorer), measures)
 
     def mentions(self, setup: Setup, word: str) -> bool:

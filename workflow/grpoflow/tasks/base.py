@@ -56,6 +56,11 @@ class BaseTask(ABC):
         """Refuse, before any job starts, to score examples such as these."""
         return
 
+    @staticmethod
+    def posed(example: Example, config: Any, seed: int) -> Example:
+        """An example as one step of training poses it."""
+        return example
+
     @abstractmethod
     def own_scores(self, groups: Sequence[Group], step: int | None) -> list[GroupScore]:
         """The task's own channels, measures and gates."""

@@ -72,7 +72,10 @@ class CheckedTask(BaseTask):
         if "format" in self.setup.reward_weights:
             channels["format"] = np.array([verdict.formatted for verdict in verdicts], dtype=np.float64)
             metrics["format"] = float(channels["format"].mean())
-        if source := json.loads(group.example.reference).get("source"):
+        reference = json.loads(group.example.reference)
+        if reference["verifier"] == "qa":
+            metrics["f1"] = float(np.mean([verdict.share for verdict in verdicts]))
+        if source := reference.get("source"):
             metrics[f"accuracy/{source}"] = metrics["accuracy"]
         metrics["truncated"] = float(np.mean([completion.truncated for completion in group.completions]))
         return GroupScore(channels, {"correct": correct_G}, [verdict.reason for verdict in verdicts], metrics)

@@ -1,6 +1,10 @@
-"""Python that must pass tests: MBPP, HumanEval, APPS, CodeContests and Code-R1."""
+"""Python that must pass tests: MBPP, HumanEval, APPS, CodeContests, LiveCodeBench and Code-R1."""
 
+import base64
+import io
+import pickle
 import re
+import zlib
 from typing import Any
 
 from grpoflow.config.tasks import CodeTaskConfig
@@ -11,6 +15,8 @@ from grpoflow.verifiers import Reference, code, code_cases
 
 _TESTS = ("test_list", "tests", "test", "ground_truth")
 _CONTEST_TESTS = ("public_tests", "private_tests", "generated_tests")
+_LISTED_CASES = ("public_test_cases", "private_test_cases")
+_MOST_UNPACKED_BYTES = 200_000_000
 _DATA_AS_TEXT = re.compile(r"""\s*(?:\[\s*)?\{\s*["']\w+["']\s*:.*[}\]]\s*\Z""", re.DOTALL)
 
 
@@ -45,7 +51,9 @@ def _with_interface(prompt: str, row: Row, reference: Reference) -> str:
 def code_reference(row: Row, prompt_columns: tuple[str, ...]) -> Reference:
     """A row's tests. With an `entry_point`, a prompt that is Python is the start of the program."""
     starter = row.text("starter_code") if row.has("starter_code") else ""
-    if reference := code_cases.reference_of(_cases(row), starter):
+    metadata = row.structured("metadata") if row.has("metadata") and row.has(*_LISTED_CASES) else None
+    function = metadata.get("func_name") if isinstance(metadata, dict) else None
+    if reference := code_cases.reference_of(_cases(row), starter, function):
         return reference
     if row.has("entry_point"):
         prefix = row.verbatim(*prompt_columns).rstrip() + "\n" if row.chat(*prompt_columns) is None else ""
@@ -63,6 +71,8 @@ def _cases(row: Row) -> Any:
         if isinstance(value, str) and _DATA_AS_TEXT.match(value):
             value = row.structured(*_TESTS)
         return value if isinstance(value, dict) or (isinstance(value, list) and dict in map(type, value)) else None
+    if row.has(*_LISTED_CASES):
+        return [case for name in _LISTED_CASES if row.has(name) for case in _unpacked(row, name)] or {}
     if "input_output" in row.names:  # APPS leaves it empty for a problem without tests
         return row.structured("input_output") if row.has("input_output") else {}
     if row.has("inputs", "outputs"):
@@ -79,6 +89,28 @@ def _cases(row: Row) -> Any:
             raise ValueError("reward_model.ground_truth must hold inputs and outputs, or functional or pytest tests")
         return truth
     return None
+
+
+class _TextUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"it holds an object from {module}")
+
+
+def _unpacked(row: Row, column: str) -> list[Any]:
+    """LiveCodeBench's private cases are JSON text that is pickled, compressed and written in base64."""
+    value = row.value(column)
+    if isinstance(value, str) and not value.lstrip().startswith("["):
+        unpacker = zlib.decompressobj()
+        try:
+            packed = unpacker.decompress(base64.b64decode(value), _MOST_UNPACKED_BYTES)
+            if unpacker.unconsumed_tail:
+                raise ValueError(f"it may unpack to at most {_MOST_UNPACKED_BYTES:,} bytes")
+            value = _TextUnpickler(io.BytesIO(packed)).load()
+        except (ValueError, zlib.error, pickle.UnpicklingError, EOFError) as error:
+            raise ValueError(f"{column} is neither a JSON list nor packed as LiveCodeBench's are: {error}") from None
+    if not isinstance(cases := row.parsed(column, value), list):
+        raise ValueError(f"{column} must be a list of test cases")
+    return cases
 
 
 def _tests(row: Row) -> list[str]:

@@ -7,13 +7,14 @@ from grpoflow.config.tasks import MathGoldSettings, MathTaskConfig
 from grpoflow.data.entries import Reading, prompt_of
 from grpoflow.data.rows import Row
 from grpoflow.tasks.checked import CheckedTask
+from grpoflow.tasks.choice import options_of
+from grpoflow.tasks.columns import gold_cell
 from grpoflow.verifiers import Reference, mathematics
 from grpoflow.verifiers.math_answers import final_answer
 from grpoflow.verifiers.math_golds import is_worked_solution
 from grpoflow.verifiers.math_notation import prose_words
 
 _GOLDS = ("answer", "solution", "ground_truth", "reward_model", "final_answer")
-_NESTED = ("ground_truth", "solution", "target", "answer")  # some copies of MATH have lost the backslashes of `target`
 _LIST_AS_TEXT = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 _DECIMAL_COMMA = re.compile(r"(\D{0,4}?)([0-9]{1,3}(?:[. \u00a0\u202f][0-9]{3})++|[0-9]++)(?:,([0-9]++))?(\D*+)")
 #: Golds as a spreadsheet leaves them, which may not mean what they are read as.
@@ -33,7 +34,23 @@ class MathTask(CheckedTask):
 
     @staticmethod
     def read(row: Row, config: MathTaskConfig) -> Reading:
+        refuse_options(row, config)
         return Reading(prompt_of(row, *config.PROMPT), math_reference(row, config))
+
+
+def refuse_options(row: Row, config: MathGoldSettings) -> None:
+    """Refuse a question whose options the policy would not see, or whose gold is their index."""
+    question = row.cells.get(row.names.get("question", ""))
+    if not (isinstance(question, dict) and "choices" in question):
+        if not row.has("choices", "options") or not str(row.value("choices", "options")).startswith(("[", "{")):
+            return
+        options, gold = options_of(row), row.value(*_GOLDS) if row.has(*_GOLDS) else ""
+        is_index = type(gold) is int or (isinstance(gold, str) and gold.isdigit())
+        is_index = is_index and 0 <= int(gold) < len(options) and str(gold) not in options.values()
+        is_unseen = row.mapped.isdisjoint(config.PROMPT) and row.chat(*config.PROMPT) is None
+        if not (options and (is_index or (is_unseen and str(gold).strip() in ("", *options)))):
+            return
+    raise ValueError("this is a question with options, and its gold names one of them; set task.kind: choice")
 
 
 def math_reference(row: Row, config: MathGoldSettings | None = None) -> Reference:
@@ -65,14 +82,7 @@ def _gold(row: Row) -> tuple[str, Any]:
     if len(columns) > 1 and row.mapped.isdisjoint(columns) and _is_explanation(row, name):
         others = [column for column in columns if row.names[column] != name]
         name = row.find(*others) if row.has(*others) or "final_answer" in others else name
-    gold = row.cells[name]
-    if name == row.names.get("reward_model"):  # verl keeps the gold inside, sometimes a level further down
-        gold = row.structured("reward_model")
-    while isinstance(gold, dict):
-        if not (keys := [key for key in _NESTED if key in gold]):
-            raise ValueError(f"{name} has none of the keys {', '.join(_NESTED)}")
-        gold = gold[keys[0]]
-    return name, gold
+    return gold_cell(row, next(ours for ours in (*columns, *_GOLDS) if row.names.get(ours) == name))
 
 
 def _is_explanation(row: Row, name: str) -> bool:

@@ -18,6 +18,8 @@ from grpoflow.planning.shared import Shared
 from grpoflow.rollouts.episode import Demonstrations
 from grpoflow.rollouts.sampler import Draw, Sampler
 from grpoflow.system.files import remove
+from grpoflow.system.hashing import derive_seed
+from grpoflow.tasks import task_class
 from grpoflow.train import distributed
 from grpoflow.train.collector import Request
 from grpoflow.train.history import WeightHistory, copy_weights
@@ -101,6 +103,8 @@ class Requester:
                 self._task.prefetch(example, completion, step)
 
         config, history, version = self._config, self._history, max(0, step - 1 - self._config.train.max_lag)
+        pose = task_class(config.task).posed
+        examples = [pose(each, config.task, derive_seed("posed", self._seed, step, each.id)) for each in examples]
         own = distributed.own_share(examples) if is_divided(config) and not config.engine.is_server else examples
         folder = self._export(sampler, history, version) if history and not config.engine.in_process else None
         draw = Draw(sampler, own, WeightsVersion(version, folder), ("train", self._seed, step), finished)

@@ -1,6 +1,14 @@
 """Checks of a model's text against a known answer, tests or constraints."""
 
-from grpoflow.verifiers.api import check_code, check_countdown, check_instructions, check_json, check_math
+from grpoflow.verifiers.api import (
+    check_choice,
+    check_code,
+    check_countdown,
+    check_instructions,
+    check_json,
+    check_math,
+    check_qa,
+)
 from grpoflow.verifiers.checker import Checker, reveals
 from grpoflow.verifiers.interface import Reference, Verdict
 from grpoflow.verifiers.sandbox import Sandbox
@@ -10,10 +18,12 @@ __all__ = [
     "Reference",
     "Sandbox",
     "Verdict",
+    "check_choice",
     "check_code",
     "check_countdown",
     "check_instructions",
     "check_json",
     "check_math",
+    "check_qa",
     "reveals",
 ]

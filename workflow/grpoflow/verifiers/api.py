@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from grpoflow.core.records import Completion
-from grpoflow.verifiers import code, code_cases, constraints, countdown, extraction, mathematics
+from grpoflow.verifiers import choice, code, code_cases, constraints, countdown, extraction, mathematics, short_answers
 from grpoflow.verifiers.checker import Checker
 from grpoflow.verifiers.interface import Reference, Verdict
 from grpoflow.verifiers.sandbox import Sandbox
@@ -41,6 +41,18 @@ def check_math(
     if gold_list not in ("alternatives", "parts"):
         raise ValueError('for a list of golds, gold_list must be "alternatives" (any one is right) or "parts" (all)')
     return _check(mathematics.list_reference(golds, gold_list == "alternatives"), text_of(completion))
+
+
+def check_choice(completion: Said, letters: str, options: Sequence[str] = ()) -> Verdict:
+    """Whether the reply picks just these `letters`, such as "B" or "BD". `options` are the texts of A, B and so on."""
+    if not set(letters) <= set(choice.LETTERS[: len(options) or None]):
+        raise ValueError(f"the gold must be the capital letters of some options, and not {letters!r:.40}")
+    return _check(choice.reference(letters, options), _reply(completion))
+
+
+def check_qa(completion: Said, gold: str | Sequence[str]) -> Verdict:
+    """Whether the short answer is `gold` or one of several aliases. The verdict's `share` is the F1 of its words."""
+    return _check(short_answers.reference([gold] if isinstance(gold, str) else gold), _reply(completion))
 
 
 def check_code(

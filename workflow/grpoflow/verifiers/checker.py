@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from grpoflow.verifiers import code, constraints, countdown, extraction, math_golds, mathematics
+from grpoflow.verifiers import choice, code, constraints, countdown, extraction, math_golds, mathematics, short_answers
 from grpoflow.verifiers.interface import Finding, Reference, Verdict
 from grpoflow.verifiers.math_notation import is_plain
 from grpoflow.verifiers.math_pool import MathPool
@@ -39,6 +39,8 @@ class Checker:
             "instructions": constraints.check,
             "countdown": countdown.check,
             "json": extraction.check,
+            "choice": choice.check,
+            "qa": short_answers.check,
         }
 
     def check(self, items: Sequence[tuple[Reference, str]]) -> list[Verdict]:
@@ -70,6 +72,8 @@ class Checker:
             return Finding(code.flaw(reference) or code.flaw_when_run(reference, self._sandbox))
         if reference["verifier"] == "countdown":
             return Finding(countdown.flaw(reference))
+        if reference["verifier"] in ("choice", "qa"):
+            return Finding("the gold answer is empty")
         findings = [self._examine_gold(gold) for gold in mathematics.golds_of(reference)]
         return max(findings, key=lambda finding: (bool(finding.flaw), bool(finding.doubt)))
 
@@ -82,6 +86,8 @@ def _needs_examining(reference: Reference) -> bool:
     """A plain number is compared exactly, so it accepts itself and rejects its neighbours by construction."""
     if reference["verifier"] == "math":
         return "alternatives" in reference or not is_plain(reference["answer"])
+    if reference["verifier"] in ("choice", "qa"):
+        return not reference["answer"]
     return reference["verifier"] == "code" or (reference["verifier"] == "countdown" and len(reference["nums"]) == 1)
 
 

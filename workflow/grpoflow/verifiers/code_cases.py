@@ -1,8 +1,8 @@
-"""Tests that are published as data: the inputs and outputs of APPS, TACO, CodeContests and Code-R1."""
+"""Tests that are published as data: the inputs and outputs of APPS, TACO, CodeContests, LiveCodeBench and Code-R1."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpoflow.verifiers import code
@@ -25,8 +25,11 @@ def same_value(found, expected):
 """
 
 
-def reference_of(tests: Any, starter_code: str = "") -> Reference | None:
-    """The reference for an object of tests, a list of cases, or the JSON of either. None for tests that are source."""
+def reference_of(tests: Any, starter_code: str = "", function: str | None = None) -> Reference | None:
+    """The reference for an object of tests, a list of cases, or the JSON of either. None for tests that are source.
+
+    `function` is the one that `functional` cases call.
+    """
     if isinstance(tests, str) and re.match(r"\s*(?:\[\s*)?\{\s*\"", tests):
         try:
             tests = json.loads(tests)
@@ -35,8 +38,11 @@ def reference_of(tests: Any, starter_code: str = "") -> Reference | None:
     if isinstance(tests, list | tuple) and tests and all(isinstance(case, Mapping) for case in tests):
         if not all("input" in case and "output" in case for case in tests):
             raise ValueError("each test case must have an input and an output")
-        if kinds := {case.get("testtype") or case.get("type") for case in tests} - {None, "stdin", "stdin_stdout"}:
-            raise ValueError(f"only test cases for standard input can be listed one by one, not {kinds.pop()!r}")
+        kinds = {case.get("testtype") or case.get("type") for case in tests} - {None, "stdin", "stdin_stdout"}
+        if kinds == {"functional"}:
+            return _functional(tests, function, starter_code)
+        if kinds:
+            raise ValueError(f"a test case must be for standard input, or functional, and not {kinds.pop()!r}")
         tests = {"inputs": [case["input"] for case in tests], "outputs": [case["output"] for case in tests]}
     if not isinstance(tests, Mapping):
         return None
@@ -51,6 +57,19 @@ def reference_of(tests: Any, starter_code: str = "") -> Reference | None:
     return code.program_reference([_lines(given) for given in inputs], [_lines(printed) for printed in outputs])
 
 
+def _functional(cases: Sequence[Mapping[str, Any]], function: str | None, starter_code: str) -> Reference:
+    """LiveCodeBench gives a call's arguments as JSON, one on each line."""
+    named = function or next(iter(re.findall(r"(?m)^[ \t]*+def (\w+)", starter_code)), None)
+    if not named:
+        raise ValueError("functional test cases need metadata.func_name, or starter_code with the function")
+    try:
+        inputs = [[json.loads(line) for line in case["input"].split("\n") if line.strip()] for case in cases]
+        outputs = [json.loads(case["output"]) for case in cases]
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"a functional test case must hold JSON, with one argument on each line: {error}") from None
+    return _calls(named, inputs, outputs, "class Solution" in starter_code, may_be_wrapped=False)
+
+
 def _lines(value: Any) -> str:
     """APPS gives some inputs and outputs as lists of lines."""
     lines = value if isinstance(value, list) else [value]
@@ -59,14 +78,14 @@ def _lines(value: Any) -> str:
     return "\n".join(map(str, lines)).replace("\r\n", "\n")
 
 
-def _calls(name: Any, inputs: list[Any], outputs: list[Any], is_method: bool) -> Reference:
+def _calls(name: Any, inputs: list[Any], outputs: list[Any], is_method: bool, may_be_wrapped: bool = True) -> Reference:
     """With `fn_name`, each input is a call's arguments."""
     if not (isinstance(name, str) and name.isidentifier()):
         raise ValueError(f"fn_name {name!r:.60} is not a Python name")
     if len(inputs) != len(outputs) or not all(isinstance(arguments, list) for arguments in inputs):
         raise ValueError("with fn_name, each input must be a list of arguments, and have an output")
     # APPS wraps the results of some sources in a list, which looks the same as results that are lists of one.
-    wrapped = all(isinstance(output, list) and len(output) == 1 for output in outputs)
+    wrapped = may_be_wrapped and all(isinstance(output, list) and len(output) == 1 for output in outputs)
     function = f"Solution().{name}" if is_method else name
     tests = [
         f"found = {function}(*json.loads({json.dumps(arguments)!r}))\n"

@@ -1,6 +1,7 @@
 """Finds the final answer in a completion or a worked solution."""
 
 import re
+from collections.abc import Iterator
 
 from grpoflow.verifiers.math_notation import NUMBER, SCALES, prose_words
 from grpoflow.verifiers.math_units import is_unit
@@ -142,6 +143,13 @@ def _last_boxes(text: str) -> tuple[int, str] | None:
         content = content[1:-1] if content.startswith("{") else content.rstrip(".,")
         answers.append(content.strip())
     return (start, ", ".join(dict.fromkeys(filter(None, answers)))) if answers else None
+
+
+def boxes(text: str) -> Iterator[tuple[int, str]]:
+    """Where each whole box starts, and what it holds."""
+    end = 0
+    while (box := _BOX.search(text, end)) and (end := _end_of_box(text, box.end())) <= len(text):
+        yield box.start(), text[box.end() : end]
 
 
 def _end_of_box(text: str, start: int) -> int:

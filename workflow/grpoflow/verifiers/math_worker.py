@@ -67,6 +67,10 @@ def tighten() -> None:
                 return False
             value = grader.take_last_relation(equation).rhs
             gold, answer = (value, answer) if equation is gold else (gold, value)
+        is_pair = isinstance(gold, sympy.Tuple) or (isinstance(gold, sympy.Interval) and gold.is_open)
+        if is_pair and isinstance(answer, sympy.FiniteSet):  # a list without brackets counts in its written order
+            gold = gold if isinstance(gold, sympy.Tuple) else sympy.Tuple(gold.start, gold.end)
+            answer = sympy.Tuple(*getattr(answer, "_unsorted_args", answer.args))
         items = list(getattr(gold, "_unsorted_args", ())) if isinstance(gold, sympy.FiniteSet) else []
         if len(set(items)) < len(items):  # as a set, the list "2, 2, 3" would equal "2, 3, 3"
             lists = (items, getattr(answer, "_unsorted_args", [answer]))
@@ -182,7 +186,7 @@ def compare(gold: str, text: str, marked: bool) -> str:
 
     if not (answer := read(text, marked)):
         return "no_answer"
-    return "pass" if verify(read(gold, True), answer, timeout_seconds=0) else "wrong"
+    return "pass" if verify(read(gold, True), answer, allow_set_relation_comp=True, timeout_seconds=0) else "wrong"
 
 
 def parses(text: str) -> str:

@@ -19,6 +19,7 @@ from grpoflow.verifiers.math_answers import (
     unmarked_answer,
 )
 from grpoflow.verifiers.math_forms import same_form
+from grpoflow.verifiers.math_languages import in_ascii, with_digits
 from grpoflow.verifiers.math_notation import NUMBER, is_plain, prose_words, to_latex, value_of
 from grpoflow.verifiers.math_pool import MathPool
 from grpoflow.verifiers.math_units import Quantity, changes_a_number, is_word, split_unit, units_agree
@@ -27,6 +28,11 @@ from grpoflow.verifiers.tags import last_answer, outside_thinking
 REASONS = ("no_answer", "wrong", "timeout", "error")
 
 _OWN_NUMBER = re.compile(rf"(?<![\w.]){NUMBER}(?!\w)")
+_DECIMAL_COMMA = re.compile(r"-?[0-9]++,[0-9]++")
+#: An option's letter before its value, as in `\text{(B)} 42`, with no second option after it.
+_OPTION = re.compile(
+    r"(?P<open>\\text\{ ?)?\((?P<letter>[A-E])\) ?+(?P<closed>\})?+ ?+(?!.*\([A-E]\))(?P<value>[^-+*/^=}].*|-[0-9\\].*)"
+)
 _TEXT = re.compile(r"\\text\{([^{}]*+)\}")
 _LEAD_IN = re.compile(r"(?:\\text\{[A-Za-z':, ]++\} ?|[A-Za-z':,]++ )++(?=[-0-9\u20ac\u00a3]|\\(?:\$|frac|sqrt))")
 _VERB = re.compile(r"\b(?:is|are|was|were|be|has|have|had|equals?|gets?|makes?|costs?|needs?|takes?)\b")
@@ -78,6 +84,7 @@ def check(reference: Reference, text: str, pool: MathPool) -> Verdict:
     answer = final_answer(text)
     marked = answer is not None
     if answer is None:
+        text = in_ascii(with_digits(text)).strip()
         alone = text in golds or is_bare(text)
         answer = text if alone or re.fullmatch(r"[A-Za-z]++\.?", text) else unmarked_answer(text)
     reasons = [compare(gold, answer, pool, marked) for gold in golds]
@@ -88,11 +95,16 @@ def compare(gold: str, answer: str, pool: MathPool, marked: bool = True) -> str:
     """`PASS`, or why an answer is not the gold. Only what cannot be settled as text goes to a worker."""
     if not answer or len(answer) > MAX_ANSWER:
         return "no_answer"
-    if is_plain(gold) and is_plain(answer):
-        return _compare_values(gold, answer, pool)
+    if is_plain(gold) and (is_plain(answer) or (marked and "." in gold and _DECIMAL_COMMA.fullmatch(answer))):
+        return _compare_values(gold, answer if is_plain(answer) else answer.replace(",", "."), pool)
     if len(gold) > MAX_ANSWER:
         return "wrong"
-    gold_latex, latex = to_latex(gold), to_latex(answer)
+    gold_latex, latex = (to_latex(in_ascii(with_digits(each))) for each in (gold, answer))
+    if (option := _OPTION.fullmatch(latex)) and not _OPTION.match(gold_latex):
+        value = option["value"].removesuffix("}") if option["open"] and not option["closed"] else option["value"]
+        latex = option["letter"] if _spelling(gold_latex) in tuple("ABCDE") else to_latex(value)
+    if {_brackets(gold_latex), _brackets(latex)} == {"set", "ordered"}:
+        return "wrong"
     if (same := same_form(gold_latex, latex)) is not None:
         return PASS if same else "wrong"
     wanted = read_gold(gold)
@@ -111,13 +123,14 @@ def compare(gold: str, answer: str, pool: MathPool, marked: bool = True) -> str:
 
 def read_gold(gold: str) -> Quantity:
     """A gold's value as LaTeX, and its unit. Between dollar signs, a letter is a variable."""
-    latex = to_latex(gold)
+    latex = to_latex(in_ascii(with_digits(gold)))
     is_sentence = bool(_VERB.search(latex))
     return _quantity(_without_lead_in(latex, True) if is_sentence else latex, bool(re.match(r"\$.*\$|\\\(", gold)))
 
 
 def reveals(reference: Reference, text: str) -> bool:
     """Whether a gold answer stands in the text by itself. The numbers of a numbered list do not count."""
+    text = text if text.isascii() else f"{text}\n{in_ascii(text)}"
     text = re.sub(r"(?im)^[ \t]*+(?:step )?[0-9]{1,2}[.):](?= +\S)", "", text)
 
     def stands(gold: str) -> bool:
@@ -151,6 +164,14 @@ def _spelling(latex: str) -> str:
     if option := re.fullmatch(r"(?:\\text\{)? ?\(?([A-Ea-e])[). ]*+\}?", latex):
         return option[1].upper()
     return re.sub(r" ?([-+=]) ?", r"\1", latex)
+
+
+def _brackets(latex: str) -> str | None:
+    """Whether several items stand in a set's braces, or in order as in a point or an interval."""
+    for kind, form in (("set", r"\\\{([^|:]*)\\\}"), ("ordered", r"[(\[](.*)[)\]]")):
+        if (inside := re.fullmatch(form, latex)) and "\\mid" not in latex and len(_items(inside[1])) > 1:
+            return kind
+    return None
 
 
 def _without_lead_in(latex: str, may_drop_equation: bool) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .confine import enter
+from .confine import compiled, enter
 from .wire import Wire
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -34,7 +34,7 @@ def main() -> None:
     module = sys.modules["solution"] = ModuleType("solution")
     try:
         for source in job["sources"]:
-            exec(compile(source, "solution.py", "exec"), vars(module))
+            exec(compiled(source), vars(module))
     except Exception as error:
         wire.send("syntax" if isinstance(error, SyntaxError) else "error")
         return

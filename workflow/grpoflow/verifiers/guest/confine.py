@@ -1,5 +1,7 @@
 """The limits that a process puts on itself, for good, before it runs anyone's code."""
 
+import __future__
+
 import ctypes
 import errno
 import json
@@ -10,6 +12,7 @@ import resource
 import signal
 import struct
 import sys
+from types import CodeType
 from typing import Any
 
 OUTPUT_BYTES = 16 << 20
@@ -64,6 +67,11 @@ def enter() -> tuple[dict[str, Any], int]:
     os.write(parent, b"ready\n")
     signal.setitimer(signal.ITIMER_PROF, job["seconds"])
     return job, parent
+
+
+def compiled(source: str) -> CodeType:
+    """Annotations are not evaluated, since starter code names types such as `List` that a contest site imports."""
+    return compile(source, "solution.py", "exec", __future__.annotations.compiler_flag)
 
 
 def _forbid_calls() -> None:
