@@ -69,11 +69,11 @@ def test_a_dry_run_moves_nothing_and_the_workflow_makes_nothing_costly_again(stu
     tables = ("metrics", "test_metrics", "samples", "rollouts", "steps")
     queries = [f"SELECT {names} FROM {table} ORDER BY ALL" for table, names in study.sql(columns) if table in tables]
     rows = list(map(study.sql, queries))
-    for flag in ("-n", "-p"):
+    for flag in ("-np", "-p"):
         rules = set(re.findall(r"^(?:local)?rule (\w+):", study.snakemake(flag), re.M))
         assert "publish" in rules
         assert not rules & {"prepare", "train", "sample"}
-        assert (everything(study) == before) == (flag == "-n")
+        assert (everything(study) == before) == (flag == "-np")
     assert_only_added_two_scores(study, costly)
     assert {arm: study.adapter(arm) for arm in arms} == weights
     assert list(map(study.sql, queries)) == rows

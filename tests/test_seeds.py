@@ -230,7 +230,7 @@ def test_one_command_adds_seeds_past_a_failed_one_and_the_next_has_nothing_to_do
         "    assert Workspace.current.name != 'flaky seed 2' or os.environ.get('MENDED'), 'a bad seed'\n"
         "    return [c.split()[:2].count('moon') for c in completions]"
     )
-    arms = {"same": {}, "flaky": {"task": {"reward": "flaky.py:moon"}, "train": {"learning_rate": 0.011}}}
+    arms = {"same": {}, "flaky": {"task": {"reward": "flaky.py:moon"}, "train": {"learning_rate": 0.05}}}
     moon.edit(seeds={"min": 3, "max": 4}, arms=arms, train={"steps": 2}, resources={"runs_per_job": 16})
     assert "error: train.flaky.2" in moon.snakemake(ok=False)
     outcome = "SELECT arm, verdict, seeds, planned_seeds FROM contrasts WHERE verdict IS NOT NULL ORDER BY contrast"

@@ -71,7 +71,8 @@ def enter() -> tuple[dict[str, Any], int]:
 
 def compiled(source: str) -> CodeType:
     """Annotations are not evaluated, since starter code names types such as `List` that a contest site imports."""
-    return compile(source, "solution.py", "exec", __future__.annotations.compiler_flag)
+    code: CodeType = compile(source, "solution.py", "exec", __future__.annotations.compiler_flag)
+    return code
 
 
 def _forbid_calls() -> None:
