@@ -3,6 +3,7 @@
 import csv
 import re
 import shutil
+from xml.etree import ElementTree
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -78,7 +79,12 @@ def test_charts_draw_and_tell_the_arms_apart(visit, report):
     chart = page.get_by_role("img", name="Accuracy, on validation", exact=True)
     styles = "all => all.map(path => ['stroke', 'stroke-dasharray'].map(name => path.getAttribute(name)).join())"
     lines = chart.locator(".mark-line path").evaluate_all(styles)
-    assert len(set(lines)) == len(lines) == 10  # one arm has no result
+    assert len({line.split(",")[0] for line in lines}) == len(lines) == 10  # one arm has no result
+    assert chart.locator(".role-axis-title").all_text_contents() == ["step", "Accuracy"]
+    with page.expect_download() as saving:
+        chart.locator("..").get_by_role("link", name="Save").click()
+    assert saving.value.suggested_filename == "validation-accuracy.svg"
+    assert "Band: their range" in "".join(ElementTree.parse(saving.value.path()).getroot().itertext())
     assert set(chart.locator(".role-legend-symbol path").evaluate_all(styles)) == set(lines)
     assert chart.locator(".mark-rule.role-mark line").count() == 1  # the run that was stopped
 
@@ -101,11 +107,13 @@ def test_the_pickers_choose_what_is_shown_also_after_back_and_in_print(visit, re
     page.emulate_media(media="screen")
     page.goto("about:blank")
     page.go_back()
-    page.wait_for_timeout(100)
-    prompt = f"p00{page.get_by_label('Prompt').input_value()}"
-    for pane, text in zip(page.locator(".pane").all(), shown(page), strict=True):
-        arm, seed = (pane.get_by_label(name).locator("option:checked").inner_text() for name in ("Arm", "Seed"))
-        assert text.split()[:3] == [arm, seed, prompt]
+    assert shown(page) == chosen
+    page.get_by_role("link", name="Cost").click()
+    page.reload()
+    assert shown(unfolded(page)) == chosen
+    shared = visit(report)
+    shared.goto(page.url.replace("#spend", "#completions"))
+    assert shown(shared) == chosen
 
 
 def test_without_scripts_the_first_prompt_shows(visit, report):
@@ -139,15 +147,21 @@ def large(tmp_path_factory):
 def test_the_first_screen_holds_the_ranking_and_the_warnings(visit, large):
     page = visit(large, viewport={"width": 1280, "height": 800})
     assert page.locator("#ranking tbody th").all_inner_texts()[:2] == ["e9", "e8"]
+    said = page.locator("h1 + p").inner_text()
+    assert all(part in said for part in ("a-model on the story task", "mean cosine distance", "more is better"))
     assert all(
         page.locator(part).evaluate("e => e.getBoundingClientRect().bottom") <= 800
         for part in ("#ranking", "#warnings")
     )
     assert re.search(
-        r"\(0\.\d+ to 0\.\d+\).*†.*against e0: wins.* min.*\$0\.", page.locator("#ranking tbody tr").first.inner_text()
+        r"(?s)\(0\.\d+ to 0\.\d+\).*against e0: wins.*gains.deviation\s0.27.*2:\s0\.\d+†.* min.*\$0\.",
+        page.locator("#ranking tbody tr").first.inner_text(),
     )
     page.get_by_role("link", name="Completions").click()
     assert page.evaluate("document.documentElement.scrollHeight") < 6000
+    phone = visit(large, viewport={"width": 375, "height": 667})
+    box = phone.locator("#ranking td", has_text="against e0: wins").first.bounding_box()
+    assert (box["x"] + box["width"] <= 375, box["y"] + box["height"] <= 667) == (True, True)
 
 
 def test_what_changes_a_conclusion_stands_beside_it(visit, large):
@@ -201,6 +215,42 @@ def test_a_trained_study_is_reported_partly_and_whole_with_none_of_its_paths(vis
     project.edit().update()
     assert cli("report", project.results)[1].startswith("The report is")
     assert "partial" not in visit(project.store.report).locator("main").inner_text()
+
+
+_HUNT = """
+class Hunt:
+    def reset(self, seed):
+        self.turn = 0
+        return "the cat"
+
+    def step(self, action):
+        self.turn += 1
+        done = self.turn == 9
+        return f"no {__file__}" if done else "no", {"found": float(done), "progress": 1 / 9}, done
+"""
+
+
+def test_an_episode_can_be_traced_and_the_methods_hold_what_was_run(visit, game):
+    (game.folder / "hunt.py").write_text(_HUNT)
+    task = {"env": "hunt.py:Hunt", "weights": {"found": 5, "progress": 0.5}, "max_turns": 9, "max_turn_tokens": 1}
+    task |= {"system": "Be brief.", "template": "{prompt} Choose", "max_episode_tokens": 400}
+    trained = {"train": {"steps": 2, "warmup_steps": 1, "top_p": 0.9}, "trl": {"adam_beta1": 0.8}}
+    game.settings["arms"] = {"base": {"train": {"steps": 0}}, "grpo": trained | {"adapter": {"alpha": 7}}}
+    game.edit(task=task, eval={"select": "best", "temperature": 0.3}).update()
+    game.report()
+    page = visit(game.store.report)
+    sample = page.locator(".pane .sample").first
+    assert "Turn 5" not in sample.inner_text()
+    sample.get_by_text("more messages").click()
+    parts = ["Total reward 5.50 = 5.00 for found + 0.500 for progress", "Be brief.", "the cat Choose", "Turn 5"]
+    parts += ["reward 5.06 = 5 \u00d7 found 1.00 + 0.5 \u00d7 progress 0.111", "not shown to the policy", "no hunt.py"]
+    assert not [part for part in parts if part not in sample.inner_text()]
+    assert not any(private in page.content() for private in (game.folder.parent.name, "has_prompt"))
+
+    methods = (game.store.exports / "methods.txt").read_text(encoding="utf-8")
+    parts = ["base was not trained", 'select = "best"', "warmup_steps = 1", "train.top_p = 0.9", "alpha = 7"]
+    assert not [part for part in (*parts, "eval.temperature = 0.3", "adam_beta1 = 0.8") if part not in methods]
+    assert "base was trained" not in methods
 
 
 @pytest.mark.parametrize(("media", "width"), [("screen", 375), ("print", 688)])

@@ -51,7 +51,7 @@ def test_a_game_is_learned_and_every_turn_is_in_the_tables(game):
     assert (tested["short/out_of_turns"], tested["kl"] > 0) == (1, True)
     page = game.report()
     assert '<small>Environment</small>\n<p class="completion">&lt;b&gt;cat&lt;/b&gt;' in page
-    assert "at most 3 turns of 4 tokens an episode" in page
+    assert all(f"task.{limit}," in page for limit in ("max_turns = 3", "max_turn_tokens = 4"))
 
 
 def test_keys_cover_the_environments_code_and_limits(game):

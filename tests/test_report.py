@@ -2,6 +2,8 @@
 
 import csv
 import re
+import shutil
+import subprocess
 from xml.etree import ElementTree
 
 import duckdb
@@ -10,12 +12,15 @@ import pytest
 
 from grpoflow.errors import UserError
 from grpoflow.report import flags
+from grpoflow.report.context import Report
 from grpoflow.report.exports import Exports
 from grpoflow.report.page import write_report
 from grpoflow.report.paths import PathHider
+from grpoflow.report.sections import ranking, summary
 from grpoflow.report.wording import figure, in_order, phrase
 from grpoflow.stats.outliers import outlying_seed
 from grpoflow.store.formats import read_record
+from harness import require
 from synthetic import Arm, Study, sweeps, troubled
 
 
@@ -66,9 +71,7 @@ def test_every_chart_is_exported_with_its_numbers(folder):
         ElementTree.parse(chart).getroot().tag.endswith("svg") and exported(folder, chart.stem) for chart in charts
     )
     assert not (folder / "report" / "stale.csv").exists()
-    titles = re.findall(
-        r'<figure role="img" aria-label="([^"]*)"', (folder / "report.html").read_text(encoding="utf-8")
-    )
+    titles = re.findall(r'<div role="img" aria-label="([^"]*)"', (folder / "report.html").read_text(encoding="utf-8"))
     assert len(set(titles)) == len(titles) == len(charts)
     assert list(exported(folder, "trade-off")[0])[:4] == ["arm", "step", "deviation", "quality"]
 
@@ -176,28 +179,57 @@ def test_paths_lose_their_folders_and_addresses_and_prompts_stay():
         "data": "data/d.csv",
     }
     paths = PathHider(settings, ["/scratch/me"])
-    assert paths.settings(settings) == settings | {"model": "m", "other": "m (2)", "reward": {"r.py:f": 1}}
+    assert paths(settings) == settings | {"model": "m", "other": "m (2)", "reward": {"r.py:f": 1}}
     message = 'no /home/a b/m/config.json in /scratch/me, "/usr/lib/x.py" or 1/2 at https://example.org/v1/chat'
-    assert paths.text(message) == 'no m/config.json in ., "x.py" or 1/2 at https://example.org/v1/chat'
+    assert paths(message) == 'no m/config.json in ., "x.py" or 1/2 at https://example.org/v1/chat'
+    for private in ("--db=/a/b/c", "sqlite:////a/b/c", "cc -I/a/b/c", "x:/a/b/c", '"x\\n/a/b/c"', "(~/a/b/c)"):
+        assert paths(private) == private.replace("~", "").replace("/a/b/", "")
+    assert paths(plain := ["(a+b)/(c+d)/2", "s/a/b/", "</p></div>", "1 / 2 / 3", "short/accuracy"]) == plain
+    assert PathHider(flags := ["--db=/a/x.db", "--db=/b/x.db"], [])(flags) == ["--db=x.db", "--db=x.db (2)"]
 
 
-def test_the_latex_table_and_the_methods_paragraph(tmp_path):
-    arms = {"e_0": Arm(values={"train": {"steps": 2, "learning_rate": 3e-4}}), "50%&{$}": Arm({"accuracy": -0.2})}
-    reported(tmp_path, Study(arms, "math", steps=2), "DELETE FROM adapter_norms")
-    lines = (tmp_path / "report/results.tex").read_text(encoding="utf-8").splitlines()
-    assert [line.partition(" & ")[0] for line in lines[2:-2]] == [
-        r"\toprule",
-        "Arm",
-        r"\midrule",
-        r"e\_0",
-        r"50\%\&\{\$\}",
-        r"\bottomrule",
-    ]
-    assert re.search(r"& e\\_0 & \$-\$0\.\d+ \(\$-\$.*\) & worse \\\\$", lines[6])
-    methods = (tmp_path / "report/methods.txt").read_text(encoding="utf-8")
-    assert all(
-        part in methods for part in ("2 steps, learning rate 0.0003", "3 seeds", "30 held-out test prompts", "Holm")
+def test_the_latex_table_compiles_and_keeps_the_cautions(tmp_path):
+    failed = Arm(fates=dict.fromkeys((1, 2, 3), ("failed", "no memory")))
+    arms = {"e_0": Arm(), "50%&{$}[é月": Arm({"accuracy": -0.2}), "lost": failed}
+    collapse = (
+        "UPDATE steps SET tied_groups = 1, correctness = 0, reward = 0 WHERE arm = 'e_0' AND seed = 2 AND step > 1"
     )
+    reported(tmp_path, Study(arms, "math", steps=8), "DELETE FROM adapter_norms", collapse)
+    latex = (tmp_path / "report/results.tex").read_text(encoding="utf-8")
+    assert [line.split(" & ")[:2] for line in latex.splitlines()[5:8]] == [
+        [r"e\_0", "3 of 3†"],
+        [r"50\%\&\{\$\}{[}é(U+6708)", "3 of 3"],
+        ["lost", "0 of 3"],
+    ]
+    assert re.search(r"& e\\_0 & \$-\$0\.\d+ \(\$-\$.*\) & .* & worse \\\\$", latex, re.M)
+    cautions = ("are not corrected", "lost, seeds 1, 2, 3: failed", "Without seed 2, the verdict does not hold")
+    assert not [each for each in cautions if each not in latex]
+    require(shutil.which("pdflatex"), "pdflatex is not on PATH; on Debian, `apt-get install texlive-latex-recommended`")
+    paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{report/results}\end{document}"
+    (tmp_path / "paper.tex").write_text(paper)
+    command = ["pdflatex", "-draftmode", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", check=False)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("flaw", [None, "margin", "seeds", "sweep"])
+def test_an_arm_is_best_only_if_nothing_bars_its_win(tmp_path, flaw):
+    gains = {"deviation": 0.2, "quality": -2 if flaw == "margin" else 0}
+    arms = {"e0": Arm(), "e1": Arm(gains, fates=dict.fromkeys((1, 3) * (flaw == "seeds"), ("failed", "no memory")))}
+    if flaw == "sweep":
+        arms |= {"e1": Arm(test_gains=gains, family="f"), "e2": Arm({"deviation": 0.1}, family="f")}
+    with duckdb.connect(Study(arms, steps=2, prompts=10).write(tmp_path / "study.duckdb")) as db:
+        content = summary.content(Report(db))
+    name, *_, seeds, _, _ = content["ranking"].rows[0]
+    assert (name, bool(content["best"])) == ("e1", flaw is None)
+    assert re.findall(r"(\d):\snone", seeds) == ["1", "3"] * (flaw == "seeds")
+
+
+def test_the_interval_of_a_share_stays_a_share(tmp_path):
+    rare = "UPDATE test_prompt_metrics SET value = (seed = 1 AND prompt_id < 'test_p002')::INT"
+    with duckdb.connect(Study({"e0": Arm()}, "math", steps=2).write(tmp_path / "study.duckdb", rare)) as db:
+        [row] = ranking.ranked(Report(db))
+    assert row["low"] == 0 < row["value"] < row["high"]
 
 
 def test_wording():

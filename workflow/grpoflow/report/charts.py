@@ -5,6 +5,7 @@ Fields have fixed names and nothing of a study goes into an expression, so its t
 
 import textwrap
 from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 import vl_convert
@@ -13,8 +14,9 @@ from grpoflow.report.sql import Rows
 
 Spec = dict[str, Any]
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart, without its pale yellow.
+# Okabe and Ito's palette, which colour-blind readers can tell apart, without its pale yellow. Five of Tol's follow.
 _COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000"]
+_COLOURS += ["#999933", "#AA4499", "#44BB99", "#CC3311", "#888888"]
 _DASHES = [[1, 0], [6, 3], [1.5, 2.5], [8, 2, 2, 2], [12, 3], [3, 6]]
 _GREY, _RED = "#57606a", "#B3400A"
 _HALO: Spec = {"stroke": "white", "strokeWidth": 4, "strokeJoin": "round"}
@@ -29,22 +31,19 @@ _CONFIG = {
     "axisQuantitative": {"labelExpr": _SHORT_LABEL},
     "aria": False,
     "view": {"stroke": None},
-    "title": {"anchor": "start", "fontSize": 13},
+    "title": {"anchor": "start", "fontSize": 13, "subtitleFontSize": 11, "subtitleColor": _GREY},
     "axis": {"labelFontSize": 11, "titleFontWeight": "normal", "gridColor": "#eceff2", "tickCount": 5},
+    "axisY": {"titlePadding": 12},
     "axisX": {"labelFlush": False, "labelSeparation": 6},
     "legend": {"orient": "bottom", "labelFontSize": 11, "labelLimit": 0, "symbolLimit": 0, "columnPadding": 22},
 }
 
 
-def colour_of(names: Sequence[str]) -> dict[str, str]:
-    """Each arm's colour. Arms that share one differ in their dashes."""
-    return {name: _COLOURS[index % len(_COLOURS)] for index, name in enumerate(names)}
-
-
 def draw(spec: Spec, rows: Rows) -> str:
     """The SVG of a specification."""
     whole = {"width": _WIDTH, "height": _HEIGHT, **spec, "data": {"values": rows}, "config": _CONFIG}
-    whole["title"] = {"text": textwrap.wrap(spec["title"]["text"], _TITLE_CHARACTERS, break_on_hyphens=False)}
+    lines = textwrap.wrap(spec["title"]["text"], _TITLE_CHARACTERS, break_on_hyphens=False)
+    whole["title"] = spec["title"] | {"text": lines}
     return vl_convert.vegalite_to_svg(whole, allowed_base_urls=[])
 
 
@@ -55,10 +54,10 @@ def curve(title: str, arms: Sequence[str], counts: Mapping[str, int], stops: Row
     """
     series = _series("arm", arms, list(counts))
     x = _number("step", "step", axis=_STEP_AXIS, scale={"nice": False})
-    y, fill = _number("value"), _fill("arm", arms)
+    y, fill = _number("value", textwrap.shorten(title.rpartition(", ")[0] or title, 36)), _fill("arm", arms)
     opacity = 0.15 if len(arms) <= 5 else 0.07
     layers = [
-        _layer("area", {"opacity": opacity}, x=x, y=_number("low"), y2={"field": "high"}, fill=fill),
+        _layer("area", {"opacity": opacity}, x=x, y=y | {"field": "low"}, y2={"field": "high"}, fill=fill),
         _layer("line", {"strokeWidth": 1.6}, x=x, y=y, **series),
     ]
     if min(counts.values()) <= _MARKED_POINTS:
@@ -71,7 +70,7 @@ def curve(title: str, arms: Sequence[str], counts: Mapping[str, int], stops: Row
         layers.append(_layer("rule", {"color": _GREY, "strokeDash": [2, 3]}, rows, y=y))
         style = {"align": "right", "dy": -6, "color": _GREY, "x": "width"}
         layers += [_layer("text", style | halo, rows, y=y, text={"field": "label"}) for halo in (_HALO, {})]
-    return _chart(title, layers)
+    return _chart(title, layers, "Line: mean of seeds. Band: their range." + " Cross: a stop." * bool(stops))
 
 
 def trade_off(title: str, arms: Sequence[str], shown: Sequence[str], y_title: str) -> Spec:
@@ -91,8 +90,8 @@ def pass_at_k(title: str, arms: Sequence[str], shown: Sequence[str], ks: Sequenc
     """Each `arm`'s `value` by `k`, on a logarithmic axis."""
     x = _number("k", "k", scale={"type": "log", "base": 2, "nice": False}, axis={"values": ks, "format": "d"})
     layers = [
-        _layer("line", {"strokeWidth": 1.6}, x=x, y=_number("value"), **_series("arm", arms, shown)),
-        _layer("circle", {"opacity": 1, "size": 22}, x=x, y=_number("value"), fill=_fill("arm", arms)),
+        _layer("line", {"strokeWidth": 1.6}, x=x, y=_number("value", "pass@k"), **_series("arm", arms, shown)),
+        _layer("circle", {"opacity": 1, "size": 22}, x=x, y=_number("value", "pass@k"), fill=_fill("arm", arms)),
     ]
     return _chart(title, layers)
 
@@ -113,7 +112,7 @@ def forest(title: str, margin: float | None, seeds: Rows | None = None) -> Spec:
         _layer("circle", {"size": 60, "opacity": 1, "color": _COLOURS[0]}, x=x, y=y),
         *(_layer("text", label | halo, y=y, text={"field": "contrast"}) for halo in (_HALO, {})),
     ]
-    return _chart(title, layers) | {"width": _WIDTH + 30, "height": {"step": 38}}
+    return _chart(title, layers, "Dot: mean of seeds. Tick: one seed.") | {"width": _WIDTH + 30, "height": {"step": 38}}
 
 
 def sweep(
@@ -139,7 +138,7 @@ def sweep(
         _layer("text", {"dx": 11, "dy": -9, "align": "left", "text": "best"}, x=x, y=y) | best,
         _layer("text", note, [{"swept": value, "note": notes[value]} for value in values], x=x, text={"field": "note"}),
     ]
-    return _chart(title, layers) | {"height": 200}
+    return _chart(title, layers, "Dot: mean of seeds. Bar: their range.") | {"height": 200}
 
 
 def heat_map(title: str, layers: Sequence[str]) -> Spec:
@@ -154,8 +153,8 @@ def heat_map(title: str, layers: Sequence[str]) -> Spec:
     return _chart(title, [cells]) | {"width": _WIDTH - 40, "height": max(40, min(14 * len(layers), 220))}
 
 
-def _chart(title: str, layers: list[Spec]) -> Spec:
-    return {"title": {"text": title}, "layer": layers}
+def _chart(title: str, layers: list[Spec], key: str = "") -> Spec:
+    return {"title": {"text": title, "subtitle": key}, "layer": layers}
 
 
 def _layer(mark: str, style: Spec, rows: Rows | None = None, /, **encoding: Spec) -> Spec:
@@ -168,18 +167,18 @@ def _number(field: str, title: str | None = None, **more: Spec) -> Spec:
 
 def _fill(field: str, names: Sequence[str]) -> Spec:
     """The colours of `_series`. With the very same domain, Vega-Lite would merge the legends and hide both."""
-    scale = {"domain": [*names, None], "range": [*colour_of(names).values(), _GREY]}
+    scale = {"domain": [*names, None], "range": [*islice(cycle(_COLOURS), len(names)), _GREY]}
     return {"field": field, "type": "nominal", "legend": None, "scale": scale}
 
 
 def _series(field: str, names: Sequence[str], shown: Sequence[str]) -> dict[str, Spec]:
-    """A colour and dashes for each name, with one legend of both for those that are `shown`."""
-    dashes = [_DASHES[index // len(_COLOURS) % len(_DASHES)] for index in range(len(names))]
+    """A colour for each name, and other dashes for every seven, with one legend for those that are `shown`."""
+    dashes = [_DASHES[index // 7 % len(_DASHES)] for index in range(len(names))]
     columns = max(1, 320 // (40 + 6 * max(map(len, shown or names))))
     symbol = {"symbolType": "stroke", "symbolSize": 650, "symbolStrokeWidth": 2.2, "symbolOpacity": 1, "clipHeight": 12}
     legend = {"values": shown, "columns": columns, **symbol} if shown else None
     shared = {"field": field, "type": "nominal", "title": None, "legend": legend}
     return {
-        "stroke": shared | {"scale": {"domain": names, "range": list(colour_of(names).values())}},
+        "stroke": shared | {"scale": {"domain": names, "range": _COLOURS}},
         "strokeDash": shared | {"scale": {"domain": names, "range": dashes}},
     }

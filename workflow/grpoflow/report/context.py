@@ -34,19 +34,17 @@ class Report:
     def __init__(self, db: DuckDBPyConnection) -> None:
         self.db = db
         self.exports = Exports()
-        [study] = self.query("FROM study")
+        [study] = query(db, "FROM study")
         config = json.loads(study["config"])
         folders, command = config.pop("folders", ()), config.pop("command")
         self.paths = PathHider([config, study["source"]], folders)
-        self.source: str = self.paths.settings(study["source"])
-        self.outdated: str | None = study.get("outdated") and self.paths.text(study["outdated"])
-        self.config: dict[str, Any] = self.paths.settings(config) | {"command": self.paths.text(command)}
+        self.source: str = self.paths(study["source"])
+        self.outdated: str | None = self.paths(study.get("outdated"))
+        self.config: dict[str, Any] = self.paths(config | {"command": command})
         self.arms: list[str] = list(self.config["arms"])
         self.rule = Rule(**self.config["comparison"])
         self.main = self.rule.metric
         self.runs = self.query("FROM runs ORDER BY rowid")
-        for run in self.runs:
-            run |= {key: self.paths.text(run[key]) for key in ("reason", "undeclared_files") if run[key]}
         found = self.query("SELECT metric FROM metrics UNION SELECT metric FROM test_metrics")
         #: Whether evaluation has a judge of its own. If not, the training judge's metrics only repeat the others.
         self.two_judges = any(arm["eval"].get("judge") not in (None, arm["judge"]) for arm in config["arms"].values())
@@ -54,8 +52,9 @@ class Report:
         self.metrics = in_order({row["metric"] for row in found} - repeats, self.main)
 
     def query(self, sql: str, *parameters: object, **named: object) -> Rows:
-        """A query's rows."""
-        return query(self.db, sql, *parameters, **named)
+        """A query's rows. All the report's text is read here, so this is where paths are shortened."""
+        rows = query(self.db, sql, *parameters, **named)
+        return [{key: cell if key == "prompt_id" else self.paths(cell) for key, cell in row.items()} for row in rows]
 
     def by_arm(self, sql: str, *parameters: object, **named: object) -> Rows:
         """A query's rows, with the arms in the study's order."""
@@ -75,4 +74,5 @@ class Report:
         """Draw `rows`, and export both the drawing and the rows. `columns` renames some of them in the export."""
         svg, names = charts.draw(spec, rows), columns or {}
         self.exports.add(name, [{names.get(key, key): value for key, value in row.items()} for row in rows], svg)
-        return Markup('<figure role="img" aria-label="{}">{}</figure>').format(spec["title"]["text"], Markup(svg))
+        figure = Markup('<figure data-name="{}"><div role="img" aria-label="{}">{}</div></figure>')
+        return figure.format(name, spec["title"]["text"], Markup(svg))

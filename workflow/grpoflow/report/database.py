@@ -132,6 +132,7 @@ def _add_run(db: duckdb.DuckDBPyConnection, store: Store, name: str, seed: int, 
     if run := state.run:
         row |= {"trained_under": state.trained_under, "undeclared_files": ", ".join(run.reads()) or None}
         row["diagnosis"] = diagnosis_of(store, name, state) if with_training else None
+        row["settings"] = json.dumps(run.spec.settings)
         row["folder"] = str(run.folder.relative_to(store.common))
         _add_steps(db, run, state.steps if with_training else 0, ids)
         row |= _add_evaluations(db, store.arm(name), seed)

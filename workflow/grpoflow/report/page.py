@@ -65,7 +65,7 @@ def write_report(database: Path, path: Path, partial: str | None = None) -> None
 
     with duckdb.connect(database, read_only=True) as db:
         report = Report(db)
-        report.outdated = partial or report.outdated
+        report.outdated = report.paths(partial) or report.outdated
         sections = [render(section) | {"title": title} for section, title in _SECTIONS.items()]
         sections = [section for section in sections if section["body"].strip()]
         top = render(summary, contents=sections, partial=bool(partial))

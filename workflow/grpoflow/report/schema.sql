@@ -4,7 +4,7 @@ CREATE TABLE runs (
     arm VARCHAR, seed BIGINT, status VARCHAR, steps INTEGER, final_step INTEGER, reason VARCHAR,
     key VARCHAR, engine VARCHAR, eval_engine VARCHAR, versions JSON, hardware JSON,
     chosen_step INTEGER, trainable_parameters BIGINT, peak_memory_gb DOUBLE, eval_seconds DOUBLE,
-    weights VARCHAR, trained_under VARCHAR, undeclared_files VARCHAR, folder VARCHAR, diagnosis VARCHAR
+    weights VARCHAR, trained_under VARCHAR, undeclared_files VARCHAR, folder VARCHAR, settings JSON, diagnosis VARCHAR
 );
 CREATE TABLE prompts (prompt_id VARCHAR, prompt VARCHAR, reference VARCHAR);
 CREATE TABLE steps (arm VARCHAR, seed BIGINT, step INTEGER, seconds DOUBLE, entropy DOUBLE, reward DOUBLE);

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterable
 
+from grpoflow.stats.metrics import stem_of
+
 #: In the order in which they are shown. Any other name follows them, as it is written.
 _TITLES = {
     "reward": "Reward",
@@ -48,6 +50,21 @@ _TITLES = {
     "logprob_gap": "Sampler's log-probability gap",
     "learning_rate": "Learning rate",
 }
+_MEANINGS = {
+    "reward": "the weighted sum of the task's rewards",
+    "accuracy": "the share of answers that are right",
+    "pass": "the chance that one of that many answers is right",
+    "f1": "the overlap of an answer's words with the right answer's",
+    "quality": "the judge's score from 0 to 10, of the completions that pass the gates",
+    "deviation": "the mean cosine distance between the embeddings of a prompt's completions that pass the gates",
+    "vendi": "the effective number of different completions of a prompt",
+    "gate_pass": "the share of completions that pass the gates",
+}
+
+
+def meaning(name: str) -> str:
+    """What a metric measures."""
+    return _MEANINGS.get(stem_of(name), f"the mean of {name} over prompts")
 
 
 def title(name: str) -> str:

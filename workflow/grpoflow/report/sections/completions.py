@@ -1,11 +1,14 @@
 """Validation completions side by side, chosen by their place and never by their score."""
 
+import json
+import math
 import re
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
+from grpoflow.config.environments import ENVIRONMENT
 from grpoflow.core.records import PASS
 from grpoflow.report.context import Report
 from grpoflow.report.sections.ranking import ranked
@@ -13,7 +16,7 @@ from grpoflow.report.sql import Rows
 from grpoflow.report.wording import figure
 
 _PROMPTS, _CHECKPOINTS, _SAMPLES, _CHARACTERS, _LINES, _PANES = 8, 4, 2, 1500, 40, 3
-_MESSAGES, _MESSAGE_CHARACTERS, _MESSAGE_LINES = 16, 600, 16
+_MESSAGE_CHARACTERS, _MESSAGE_LINES = 600, 16
 _EPISODE = ("arm", "seed", "step", "prompt_id", "sample")
 #: Many runs leave room for fewer prompts: prompts times runs stay within this.
 _CELLS = 200
@@ -66,7 +69,8 @@ def _prompts(report: Report, limit: int) -> Rows:
     )
     for prompt in prompts:
         text = prompt["prompt"] or prompt["prompt_id"]
-        prompt |= {"label": " ".join(text.split())[:70], "prompt": _cut(text), "reference": _cut(prompt["reference"])}
+        reference = None if '"has_prompt"' in (prompt["reference"] or "") else prompt["reference"]  # a game has none
+        prompt |= {"label": " ".join(text.split())[:70], "prompt": _cut(text), "reference": _cut(reference)}
     return prompts
 
 
@@ -84,13 +88,19 @@ def _samples(report: Report, prompt_ids: list[str], steps: list[int]) -> Rows:
         "FROM samples WHERE list_contains(?, prompt_id) AND list_contains(?, step) AND sample < ? ORDER BY ALL",
         *(prompt_ids, steps, _SAMPLES),
     )
-    conversations = _conversations(report, prompt_ids, steps) if any(row.get("episode_end") for row in rows) else {}
+    turns: dict[tuple[Any, ...], Rows] = defaultdict(list)
+    for turn in report.query(
+        """FROM turns WHERE split = 'validation' AND list_contains(?, prompt_id) AND list_contains(?, step)
+        AND sample < ? ORDER BY turn""",
+        *(prompt_ids, steps, _SAMPLES),
+    ):
+        turns[tuple(turn[key] for key in _EPISODE)].append(turn)
     measures = [name for name in report.measures("samples") if name not in ("correct", "words", "tool_errors")]
     return [
         {
             **{key: row[key] for key in ("arm", "seed", "prompt_id", "step", "tokens")},
             **{key: _cut(row[key]) for key in ("completion", "response")},
-            "conversation": conversations.get(tuple(row[key] for key in _EPISODE)),
+            **_episode(report, row, turns[tuple(row[key] for key in _EPISODE)]),
             "failed": row["gate"] != PASS,
             "outcome": f"failed: {row['gate']}" if row["gate"] != PASS else "correct" if row.get("correct") else "pass",
             "scores": [f"{name} {figure(row[name])}" for name in measures if row[name] is not None],
@@ -99,30 +109,40 @@ def _samples(report: Report, prompt_ids: list[str], steps: list[int]) -> Rows:
     ]
 
 
-def _conversations(report: Report, prompt_ids: list[str], steps: list[int]) -> dict[tuple[Any, ...], Rows]:
-    """Each episode's messages. A long one loses its middle."""
-    found: dict[tuple[Any, ...], Rows] = defaultdict(list)
-    for row in report.query(
-        """FROM turns WHERE split = 'validation' AND list_contains(?, prompt_id) AND list_contains(?, step)
-        AND sample < ? ORDER BY turn""",
-        *(prompt_ids, steps, _SAMPLES),
-    ):
-        notes = [*(["cut off"] * row["truncated"]), *([f"reward {figure(row['reward'])}"] * bool(row["reward"]))]
-        said = [
-            ("user", "Prompt", row["opening"]),
-            ("policy", ", ".join([f"Turn {row['turn']}", *notes]), row["completion"]),
-            ("user", str(row["source"]).capitalize(), row["observation"]),
-        ]
-        found[tuple(row[key] for key in _EPISODE)] += [
-            {"side": side, "speaker": speaker, "text": _cut(text, _MESSAGE_CHARACTERS, _MESSAGE_LINES)}
-            for side, speaker, text in said
-            if text is not None
-        ]
-    for messages in found.values():
-        if (extra := len(messages) - _MESSAGES) > 1:
-            gap = {"side": "gap", "speaker": f"{extra:,} messages are left out", "text": None}
-            messages[_MESSAGES // 2 : -_MESSAGES // 2] = [gap]
-    return found
+def _episode(report: Report, sample: dict[str, Any], turns: Rows) -> dict[str, Any]:
+    """An episode's messages as the policy saw them, and its reward under its arm's weights, part by part."""
+    if not turns:
+        return {"conversation": []}
+    arm, paid = report.config["arms"][sample["arm"]], dict[str, float]()
+    task = arm["eval"].get("task") or arm["task"]
+    weights = report.config["weights"][sample["arm"]] or report.config["measured_weights"][sample["arm"]]
+    said = [("user", "System", task.get("system") or None), ("user", "Tools", ", ".join(task.get("tools", ())) or None)]
+    said.append(("user", "Prompt", task.get("template", "{prompt}").replace("{prompt}", turns[0]["opening"])))
+    for turn in turns:
+        notes = [f"Turn {turn['turn']}", *["cut off"] * turn["truncated"]]
+        # Without `task.weights`, all of an environment's rewards share one weight.
+        named = {
+            name: (weights.get(name, weights.get(ENVIRONMENT, 0)), value)
+            for name, value in json.loads(turn["channels"]).items()
+        }
+        paid |= {name: paid.get(name, 0) + weight * value for name, (weight, value) in named.items()}
+        if named:
+            parts = (
+                f"{weight:g} \N{MULTIPLICATION SIGN} {name} {figure(value)}" for name, (weight, value) in named.items()
+            )
+            notes.append(
+                f"reward {figure(sum(weight * value for weight, value in named.values()))} = {' + '.join(parts)}"
+            )
+        source = str(turn["source"]).capitalize() + ", not shown to the policy" * (turn is turns[-1])
+        said += [("policy", ", ".join(notes), turn["completion"]), ("user", source, turn["observation"])]
+    for name in (name for name, weight in weights.items() if weight and name not in (*paid, ENVIRONMENT)):
+        paid[name] = weights[name] * sample[name] if sample.get(name) is not None else math.nan
+    known = {name: value for name, value in paid.items() if not math.isnan(value)}
+    total = f"Total reward {figure(sum(known.values()))}"
+    total += " =" * bool(known) + " +".join(f" {figure(value)} for {name}" for name, value in known.items())
+    total += "".join(f", without {name}, which was not measured" for name in paid if name not in known)
+    messages = [(*each, _cut(text, _MESSAGE_CHARACTERS, _MESSAGE_LINES)) for *each, text in said if text is not None]
+    return {"conversation": messages, "total": total}
 
 
 def _cut(text: str | None, characters: int = _CHARACTERS, lines: int = _LINES) -> str | None:

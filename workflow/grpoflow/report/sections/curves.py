@@ -26,8 +26,6 @@ def content(report: Report) -> dict[str, Any]:
     shown = [name for name in report.measures("steps") if not _is_shown_elsewhere(report, name)]
     training = {name: binned(report, "steps", quoted(name)) for name in shown}
     return {
-        "seeds": len(report.config["seeds"]),
-        "stopped": any(run["status"] == "stopped" for run in report.runs),
         "width": bin_width(report, _CURVE_POINTS),
         "checkpoints": _group(report, "validation", checkpoints, levels),
         "training": _group(report, "training", training, {}),

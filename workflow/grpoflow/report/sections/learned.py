@@ -13,8 +13,7 @@ _MOST_SHOWN = 6
 
 def content(report: Report) -> dict[str, Any]:
     """Seeds that changed alike share an entry, with the first one's examples."""
-    rows = report.query("FROM behaviours ORDER BY rowid")
-    report.exports.add("behaviours", [row | {"examples": report.paths.text(row["examples"])} for row in rows])
+    report.exports.add("behaviours", report.query("FROM behaviours ORDER BY rowid"))
     groups: dict[str, list[dict[str, Any]]] = {}
     for row in report.by_arm(
         """SELECT arm, baseline, kind, detail, in_training, bool_or(suspect) AS suspect, count(*) AS seeds,
@@ -24,10 +23,7 @@ def content(report: Report) -> dict[str, Any]:
     ):
         said = describe(row["kind"], row["detail"], row["before"], row["after"], row["baseline"])
         where = ", in training" if row["in_training"] else ""
-        examples = [
-            {key: report.paths.text(text) for key, text in each.items()} for each in json.loads(row["examples"])
-        ]
-        entry = {"said": f"{said}, under {count(row['seeds'], 'seed')}{where}", "examples": examples}
+        entry = {"said": f"{said}, under {count(row['seeds'], 'seed')}{where}", "examples": json.loads(row["examples"])}
         groups.setdefault(f"{row['arm']} against {row['baseline'] or 'its step 0'}", []).append(row | entry)
     return {"groups": {name: own[:_MOST_SHOWN] for name, own in groups.items()}, "sources": _sources(report)}
 

@@ -1,15 +1,15 @@
-"""What a paper needs of a study: a LaTeX table of its results, and a paragraph on its methods."""
+"""What a paper needs of a study: a LaTeX table of its results, and its methods."""
 
+import json
 import re
 import shlex
 from typing import Any
 
 from grpoflow.report.context import Report
 from grpoflow.report.measures import is_external
-from grpoflow.report.sections.ranking import ranked
-from grpoflow.report.sql import Rows
+from grpoflow.report.sections import ranking, summary
 from grpoflow.report.verdicts import label
-from grpoflow.report.wording import count, figure, phrase, setting, title
+from grpoflow.report.wording import count, figure, phrase, title
 from grpoflow.study.layers import flattened
 
 _LATEX = {
@@ -17,123 +17,110 @@ _LATEX = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\N{MINUS SIGN}": "$-$"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}", "\n": " "},
 }
-#: The settings of the first arm that the paragraph gives, each in its phrase.
-_SETTINGS = {
-    "train.steps": "{} steps",
-    "train.prompts_per_step": "{} prompts a step",
-    "train.group_size": "{} completions a prompt",
-    "train.max_tokens": "at most {} tokens a completion",
-    "train.temperature": "temperature {}",
-    "train.optimizer": "the {} optimiser",
-    "train.learning_rate": "learning rate {}",
-    "train.schedule": "a {} schedule",
-    "train.beta": "a KL weight of {}",
-    "train.loss_type": "the {} loss",
-    "train.loss_type.kind": "the {} loss",
-    "train.curriculum.kind": "the curriculum {}",
-    "train.add_trajectories.kind": "trajectories added by {}",
-    "teacher.model": "the teacher {}",
-    "method": "the method {}",
-}
+#: What pdfLaTeX sets without a package. Any other character stops it, and is written as its code point.
+_TYPESET = re.compile("[ -~À-ÏÑ-Ýß-ïñ-ýÿ†…\u2013\u2014\u2018\u2019\u201c\u201d]")
+#: The settings that a spec holds as digests, or that only decide where a run stops.
+_BESIDE_SPEC = ("model", "task", "init_from", "fork_from", "guardrail")
 
 
 def content(report: Report) -> dict[str, Any]:
     """Both are also exported, as `results.tex` and `methods.txt`."""
-    arms = ranked(report)
-    latex, methods = _latex(report, arms) if arms else "", _methods(report)
+    latex, methods = _latex(report), [_design(report), *_settings(report)]
     report.exports.add_text("results.tex", latex)
-    report.exports.add_text("methods.txt", f"{methods}\n")
+    report.exports.add_text("methods.txt", "\n\n".join(methods) + "\n")
     return {"latex": latex, "methods": methods}
 
 
-def _latex(report: Report, arms: Rows) -> str:
-    def with_bounds(value: float | None, row: dict[str, Any], sign: str = "") -> str:
-        bounds = "" if row["low"] is None else f" ({figure(row['low'], sign)}, {figure(row['high'], sign)})"
-        return figure(value, sign) + bounds
-
+def _latex(report: Report) -> str:
     def line(*cells: object) -> str:
         return " & ".join(map(_escaped, cells)) + r" \\"
 
     contrasts, rows = report.query("FROM contrasts WHERE verdict IS NOT NULL ORDER BY contrast"), []
-    for arm in arms:
-        own = [arm["arm"], len(arm["by_seed"]), with_bounds(arm["value"], arm)]
+    for arm in ranking.ranked(report):
+        kept = sum(value is not None for value in arm["by_seed"].values())
+        own = [arm["arm"], f"{kept} of {len(arm['by_seed'])}{ranking.DAGGER * bool(arm['flagged'])}"]
+        own.append(ranking.with_bounds(arm["value"], arm))
         against = [
-            [row["baseline"] or "", with_bounds(row["estimate"], row, "+"), label(row)]
+            [row["baseline"] or "", ranking.with_bounds(row["estimate"], row, "+"), figure(row["p_holm"]), label(row)]
             for row in contrasts
             if row["arm"] == arm["arm"]
         ]
-        rows += [line(*([""] * 3 if index else own), *cells) for index, cells in enumerate(against or [[""] * 3])]
-    header = line("Arm", "Seeds", f"{title(report.main)} (95% CI)", "Against", "Difference (95% CI)", "Verdict")
-    table = [r"\begin{tabular}{lrllll}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
-    said = (f"{row['arm']} against {row['baseline']}: {row['why']}" for row in contrasts if row["prompts"])
-    reasons = [rf"\par {_escaped(text)}" for text in said]
-    return "\n".join([r"% Needs \usepackage{booktabs}.", *table, *reasons, ""])
+        rows += [line(*([""] * 3 if index else own), *cells) for index, cells in enumerate(against or [[""] * 4])]
+    header = line("Arm", "Seeds", title(report.main), "Against", "Difference", "p", "Verdict")
+    table = [r"\begin{tabular}{lrlllrl}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
+    notes = [f"Differences were tested {_correction(report)}."]
+    if not report.config.get("looks"):
+        notes[0] += " The 95% intervals are not corrected, so one may exclude 0 where no difference is shown."
+    if report.query("FROM flagged_runs"):
+        notes.append(f"{ranking.DAGGER} A seed collapsed, or lies far from its arm's others.")
+    notes += [f"{each['what']} {each['effect']}" for each in summary.troubles(report)]
+    notes += [
+        " ".join(filter(None, map(each.get, ("headline", "why", "caution")))) for each in summary.verdicts(report)
+    ]
+    return "\n".join([r"% Needs \usepackage{booktabs}.", *table, *(rf"\par {_escaped(note)}" for note in notes), ""])
 
 
 def _escaped(text: object) -> str:
-    return re.sub(r"(?s).", lambda c: _LATEX.get(c[0], c[0]), str(text))
+    return "".join(_LATEX.get(c) or (c if _TYPESET.match(c) else f"(U+{ord(c):04X})") for c in str(text))
 
 
-def _methods(report: Report) -> str:
-    config = report.config
-    external = [arm for arm in report.arms if is_external(config["arms"][arm])]
-    first, *others = [arm for arm in report.arms if arm not in external] or external[:1]
-    settings = {arm: flattened(values) for arm, values in config["arms"].items()}
-    base, comparison = settings[first], config["comparison"]
-    adapter = " ".join(
-        f"{name} {base[key]}"
-        for name, key in (("the adapter", "adapter.kind"), ("of rank", "adapter.rank"))
-        if key in base
-    )
-    forms = dict(_SETTINGS)
-    if base.get("task.env") or base.get("task.tools"):
-        tokens = base["task.max_turn_tokens"] or base["train.max_tokens"]
-        forms["train.max_tokens"] = f"at most {count(base['task.max_turns'], 'turn')} of {tokens} tokens an episode"
-        forms |= {"task.env": "the environment {}"} | ({"task.tools": "the tools {}"} if base["task.tools"] else {})
-    given = [
-        adapter,
-        *(form.format(setting(base[key])) for key, form in forms.items() if base.get(key) is not None),
-    ]
-    rewards = " + ".join(
-        f"{weight:g} \N{MULTIPLICATION SIGN} {name}" for name, weight in config["weights"][first].items() if weight
-    )
-    sentences = [
-        f"We trained {base['model']} on the {base['task.kind']} task with grpoflow.",
-        f"The arm {first} used {', '.join(filter(None, given))}, and the reward {rewards}.",
-    ]
-    if first in external:
-        sentences = [f"We compared results of {base['model']} on the {base['task.kind']} task with grpoflow."]
-    for arm in external:
-        command = config["arms"][arm].get("command")
-        sentences.append(
-            f"The arm {arm} was trained {f'by the command {shlex.join(command)}' if command else 'elsewhere'}."
+def _correction(report: Report) -> str:
+    if looks := report.config.get("looks"):
+        return f"at one Pocock-type level that keeps the error rate at 5% over {len(looks)} looks and all contrasts"
+    return "at the 5% level, with Holm's correction over the contrasts"
+
+
+def _design(report: Report) -> str:
+    config, rule = report.config, report.rule
+    said = [f"With grpoflow, we compared {count(len(report.arms), 'arm')} of {summary.subject(report)}."]
+    for arm, settings in config["arms"].items():
+        runs = [run for run in report.runs if run["arm"] == arm]
+        command, how = (
+            settings.get("command"),
+            "was trained" if any(run["steps"] for run in runs) else "was not trained",
         )
-    for arm in others:
-        changes = [f"{key} = {setting(value)}" for key, value in settings[arm].items() if value != base.get(key)]
-        sentences.append(f"The arm {arm} {'set ' + ', '.join(changes) if changes else 'had the same settings'}.")
-    [found] = report.query(
-        "SELECT count(DISTINCT prompt_id) AS prompts FROM test_prompt_metrics WHERE metric = ?", report.main
-    )
+        if is_external(settings):
+            how = f"was trained by the command {shlex.join(command)}" if command else "was trained elsewhere"
+        kept = sum(run["chosen_step"] is not None for run in runs)
+        said.append(f"The arm {arm} {how}, and has a result for {kept} of {count(len(runs), 'seed')}.")
+    said += [each["what"] for each in summary.troubles(report)]
     if looks := config.get("looks"):
-        seeds = f"Seeds were added from {looks[0]} up to {looks[-1]} until each contrast was settled"
-        correction = (
-            f"at one Pocock-type level that keeps the error rate at 5% over {len(looks)} looks and all contrasts"
-        )
-    else:
-        seeds = f"Each arm was trained with {count(len(config['seeds']), 'seed')}"
-        correction = "at the 5% level, with Holm's correction over the contrasts"
+        said.append(f"Seeds were added from {looks[0]} up to {looks[-1]} until each contrast was settled.")
     if config["sweeps"]:
         fresh = " and on separate seeds" if config.get("tuning_seeds") else ""
-        sentences.append(f"Swept settings were chosen on validation prompts{fresh}.")
-    prompts = count(found["prompts"], "held-out test prompt")
-    sentences += [
-        f"{seeds}, and arms were compared by {phrase(report.main)} on {prompts}.",
-        f"Differences were paired by seed and prompt, with Banerjee's t intervals over both, and tested {correction}.",
+        said.append(f"Swept settings were chosen on validation prompts{fresh}.")
+    said += [
+        f"Arms were compared by {phrase(report.main)}",
+        f"on {count(summary.test_prompts(report), 'held-out test prompt')}.",
+        "Differences were paired by seed and prompt, with Banerjee's t intervals over both,",
+        f"and tested {_correction(report)}.",
     ]
-    if comparison["quality_metric"] in report.metrics and comparison["quality_metric"] != report.main:
-        margins = report.query("SELECT DISTINCT margin FROM contrasts WHERE margin NOT NULL ORDER BY margin")
-        if most := " or ".join(f"{row['margin']:.3g}" for row in margins):
-            sentences.append(f"A winner could lose at most {most} in {phrase(comparison['quality_metric'])}.")
-    if comparison.get("equivalence"):
-        sentences.append(f"Arms counted as equivalent if the interval lay within {comparison['equivalence']:g} of 0.")
-    return " ".join(sentences)
+    margins = report.query("SELECT DISTINCT margin FROM contrasts WHERE margin NOT NULL ORDER BY margin")
+    if margins and rule.quality_metric in set(report.metrics) - {report.main}:
+        most = " or ".join(f"{row['margin']:.3g}" for row in margins)
+        said.append(f"A winner could lose at most {most} in {phrase(rule.quality_metric)}.")
+    if rule.equivalence:
+        said.append(f"Arms counted as equivalent if the interval lay within {rule.equivalence:g} of 0.")
+    return " ".join(said)
+
+
+def _settings(report: Report) -> list[str]:
+    """Those of training come from the runs' specs, which hold every setting that decides a run's weights."""
+    arms, said = report.config["arms"], []
+    trained = {
+        run["arm"]: json.loads(run.get("settings") or "{}")
+        | {"seed": None}
+        | flattened({key: arms[run["arm"]].get(key) for key in _BESIDE_SPEC})
+        for run in report.runs
+        if run["steps"] and not is_external(arms[run["arm"]])
+    }
+    measured = {arm: flattened({"eval": settings["eval"]}) for arm, settings in arms.items()}
+    for verb, by_arm in (("trained", trained), ("evaluated", measured)):
+        first = next(iter(by_arm), None)
+        for arm, own in by_arm.items():
+            base, like = ({}, "") if arm == first else (by_arm[str(first)], f"as {first}")
+            given = [key for key in sorted(own | base) if own.get(key) != base.get(key) and (base or own[key] != [])]
+            listed = ", ".join(f"{key} = {json.dumps(own.get(key), ensure_ascii=False)}" for key in given)
+            how = f"{like}, but with {listed}" if like and listed else like or f"with {listed}"
+            said.append(f"The arm {arm} was {verb} {how}.")
+    return said

@@ -44,8 +44,6 @@ def content(report: Report) -> dict[str, Any]:
         "versions", [{"run": run, "name": k, "value": v} for run in machines for k, v in machines[run].items()]
     )
     return {
-        "models": list(dict.fromkeys(values["model"] for values in settings.values())),
-        "kinds": list(dict.fromkeys(values["task.kind"] for values in settings.values())),
         "arms": len(settings),
         "differences": Table(["Setting", "Value", "Arms"], differences, left=3),
         "machines": Table(["What", "Value", "Runs"], used, left=3),

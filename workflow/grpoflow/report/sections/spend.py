@@ -27,7 +27,7 @@ _RUN_HEADER = [
 
 def content(report: Report) -> dict[str, Any]:
     """The judges' ledger by arm and stage, and the table of runs."""
-    cost = spending(report.db)
+    cost = report.paths(spending(report.db))
     report.exports.add("cost", cost["by_arm_and_stage"])
     calls: list[list[Cell]] = [
         [

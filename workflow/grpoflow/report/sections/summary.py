@@ -8,59 +8,78 @@ from grpoflow.report.cost import spending
 from grpoflow.report.sections import ranking
 from grpoflow.report.sql import Rows
 from grpoflow.report.verdicts import cautions, grouped_flags, verdict
-from grpoflow.report.wording import count, phrase
+from grpoflow.report.wording import count, meaning, phrase
+from grpoflow.study.layers import flattened
 
 _USUAL = ("finished", "stopped")
 
 
 def content(report: Report) -> dict[str, Any]:
     """A verdict for each declared contrast, and a warning for each run that did not go as planned."""
-    config, rows = report.config, report.query("FROM contrasts ORDER BY rowid")
-    single = [
-        arm
-        for arm, weights in report.weights().items()
-        if len(weights) > 1 and len(set(weights)) == 1 and weights[0] not in (None, BASE_MODEL)
-    ]
-    verdicts = [
-        verdict(
-            {row["metric"]: row for row in rows if row["contrast"] == index}, declared, config, report.metrics, single
-        )
-        for index, declared in enumerate(config["contrasts"])
-    ]
-    flagged, arms = report.query("FROM flagged_runs ORDER BY rowid"), ranking.ranked(report)
-    shares = report.query(
-        """SELECT arm, avg(value) FILTER (step = 0) AS before, avg(value) FILTER (step = chosen_step) AS after
-        FROM test_metrics JOIN runs USING (arm, seed) WHERE metric = 'gate_pass' AND chosen_step NOT NULL
-        GROUP BY arm"""
-    )
-    gate_pass = {row["arm"]: (row["before"], row["after"]) for row in shares}
-    for text, main in zip(verdicts, (row for row in rows if row["verdict"]), strict=True):
-        text["caution"] = " ".join(cautions(main, flagged, gate_pass))
-    report.exports.add("verdicts", [pair | text for pair, text in zip(config["contrasts"], verdicts, strict=True)])
+    config, said, arms = report.config, verdicts(report), ranking.ranked(report)
+    report.exports.add("verdicts", [pair | text for pair, text in zip(config["contrasts"], said, strict=True)])
     [totals] = report.query(
         """SELECT (SELECT coalesce(sum(seconds), 0) FROM steps) AS train_seconds,
         (SELECT sum(eval_seconds) FROM runs) AS eval_seconds,
-        (SELECT count(DISTINCT prompt_id) FROM test_prompt_metrics WHERE metric = $1) AS test_prompts,
-        (SELECT count(value) FROM test_metrics WHERE metric = $1) AS measured""",
+        (SELECT count(value) FROM test_metrics WHERE metric = ?) AS measured""",
         report.main,
     )
+    flagged = report.query("FROM flagged_runs ORDER BY rowid")
     return totals | {
         "source": report.source,
+        "subject": subject(report),
         "arms": len(report.arms),
         "seeds": len({run["seed"] for run in report.runs}.intersection(config["seeds"])),
+        "test_prompts": test_prompts(report),
         "main": phrase(report.main),
-        "verdicts": verdicts,
+        "meaning": meaning(report.main),
+        "better": "more" if report.rule.sign(report.main) > 0 else "less",
+        "verdicts": said,
         "ranking": ranking.table(report, arms),
         "best": ranking.best(report, arms),
         "flagged": flagged,
         "cost": spending(report.db),
-        "troubles": [*_troubles(report), *_flags(flagged), *_caveats(report), *_stalled(report)],
+        "troubles": [*troubles(report), *_flags(flagged), *_caveats(report), *_stalled(report)],
         "outdated": report.outdated,
         "weak_judge": any(
             config["judged"][name] and (arm["eval"].get("judge") or arm["judge"])["kind"] == "embedded"
             for name, arm in config["arms"].items()
         ),
     }
+
+
+def subject(report: Report) -> str:
+    """The study's models and tasks."""
+    arms = report.config["arms"].values()
+    models, kinds = (dict.fromkeys(flattened(arm)[key] for arm in arms) for key in ("model", "task.kind"))
+    return f"{' and '.join(models)} on the {' and '.join(kinds)} task"
+
+
+def test_prompts(report: Report) -> int:
+    """How many prompts the main metric was measured on."""
+    return len(report.query("SELECT DISTINCT prompt_id FROM test_prompt_metrics WHERE metric = ?", report.main))
+
+
+def verdicts(report: Report) -> Rows:
+    """The words of each declared contrast's verdict."""
+    config, rows = report.config, report.query("FROM contrasts ORDER BY rowid")
+    single = [
+        arm
+        for arm, weights in report.weights().items()
+        if len(weights) > 1 and len(set(weights)) == 1 and weights[0] not in (None, BASE_MODEL)
+    ]
+    shares = report.query(
+        """SELECT arm, avg(value) FILTER (step = 0) AS before, avg(value) FILTER (step = chosen_step) AS after
+        FROM test_metrics JOIN runs USING (arm, seed) WHERE metric = 'gate_pass' AND chosen_step NOT NULL
+        GROUP BY arm"""
+    )
+    gate_pass = {row["arm"]: (row["before"], row["after"]) for row in shares}
+    flagged, found = report.query("FROM flagged_runs ORDER BY rowid"), []
+    for index, declared in enumerate(config["contrasts"]):
+        own = {row["metric"]: row for row in rows if row["contrast"] == index}
+        caution = " ".join(cautions(own[report.main], flagged, gate_pass))
+        found.append(verdict(own, declared, config, report.metrics, single) | {"caution": caution})
+    return found
 
 
 def _caveats(report: Report) -> list[dict[str, str | None]]:
@@ -103,7 +122,7 @@ def _runs(arm: str, seeds: list[int]) -> str:
     return f"{arm}, seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
 
 
-def _troubles(report: Report) -> list[dict[str, str | None]]:
+def troubles(report: Report) -> list[dict[str, str | None]]:
     """Seeds of an arm that met the same fate share a line."""
     groups: dict[tuple[str, str, str | None, int | None], list[int]] = {}
     for run in report.runs:

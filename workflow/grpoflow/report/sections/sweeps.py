@@ -15,12 +15,8 @@ from grpoflow.report.wording import count, figure, phrase, setting, title
 
 def content(report: Report) -> dict[str, Any]:
     """A table for each sweep, and a chart for each of its settings."""
-
-    def settings_of(row: dict[str, Any]) -> dict[str, Any]:
-        return dict(report.paths.settings(json.loads(row["settings"])))
-
     chosen = report.query("FROM selections ORDER BY rowid")
-    report.exports.add("selections", [row | {"settings": json.dumps(settings_of(row))} for row in chosen])
+    report.exports.add("selections", chosen)
     families: dict[str, Rows] = {}
     for row in report.by_arm(
         """FROM selections LEFT JOIN (
@@ -32,7 +28,7 @@ def content(report: Report) -> dict[str, Any]:
     ):
         row["suspect"] = bool(report.query("FROM behaviours WHERE arm = ? AND suspect LIMIT 1", row["arm"]))
         fates = Counter(_fate(run) for run in report.runs if run["arm"] == row["arm"])
-        families.setdefault(row["family"], []).append(row | {"settings": settings_of(row), "fates": fates})
+        families.setdefault(row["family"], []).append(row | {"settings": json.loads(row["settings"]), "fates": fates})
     return {"main": phrase(report.main), "families": [_family(report, *family) for family in families.items()]}
 
 

@@ -15,9 +15,33 @@ function showCompletions() {
 
 if (promptPicker) {
   for (const controls of document.querySelectorAll(".controls")) controls.hidden = false;
-  document.addEventListener("change", showCompletions);
-  // After Back, a browser may restore the pickers once this script has run, and sends no change event for that.
-  addEventListener("pageshow", () => setTimeout(showCompletions));
+  // The address holds the view, so that Reload, Back and a shared link all show it. An arm goes by its name.
+  const pickers = [...document.querySelectorAll("select")];
+  const nameOf = (option) => option.dataset.name ?? option.value;
+  const restore = () => {
+    const view = [...new URLSearchParams(location.search).values()];
+    pickers.forEach((picker, place) => {
+      for (const option of picker.options) if (nameOf(option) === view[place]) picker.value = option.value;
+    });
+    showCompletions();
+  };
+  document.addEventListener("change", () => {
+    showCompletions();
+    const view = new URLSearchParams(pickers.map((picker) => [picker.name, nameOf(picker.selectedOptions[0])]));
+    history.replaceState(null, "", `?${view}#completions`);
+  });
+  restore();
+  for (const event of ["pageshow", "popstate"]) addEventListener(event, () => setTimeout(restore));
+}
+
+for (const figure of document.querySelectorAll("figure")) {
+  const link = Object.assign(document.createElement("a"), { text: "Save as SVG", href: "#" });
+  link.download = `${figure.dataset.name}.svg`;
+  link.addEventListener("click", () => {
+    const svg = new XMLSerializer().serializeToString(figure.querySelector("svg"));
+    link.href = URL.createObjectURL(new Blob([svg], { type: "image/svg+xml" }));
+  });
+  figure.append(link);
 }
 
 function unfold(hash) {
