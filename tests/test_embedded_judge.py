@@ -70,7 +70,7 @@ def test_the_gates_error_rates_on_samples_that_are_in_no_fit():
     passed = np.array([gates.passes(gate_weights().gates, case) for case in cases])
     is_story = np.array([case.label == gates.STORY for case in cases])
     assert passed[is_story].mean() > 0.85
-    assert passed[~is_story].mean() < 0.5
+    assert passed[~is_story].sum() <= 6  # of 12, as docs/story-rewards.md says
 
 
 @pytest.mark.reference

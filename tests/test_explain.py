@@ -222,6 +222,8 @@ def test_a_flat_run_gets_its_cause_and_a_rising_one_none(figures, start, setting
     assert found is None if start is None else (found.startswith(start), setting in found) == (True, True)
     rising = diagnose([step | {"correctness": place / 12} for place, step in enumerate(history)], arm)
     assert (rising is None) == (figures.get("weight_change") != 1e-12)
+    if start == "kl":
+        assert diagnose(history, arm_of("math", train={"beta": 1.0}, teacher={"model": arm.model})) is None
 
 
 def test_a_stop_for_divergence_is_its_own_diagnosis():

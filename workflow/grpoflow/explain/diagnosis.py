@@ -62,7 +62,7 @@ def diagnose(history: History, arm: Arm, stopped: str | None = None, has_ended: 
         )
     # The KL term pulls on a token by about beta times the log-ratio, whose typical size is the root of twice the KL.
     pull, push = arm.train.beta * math.sqrt(2 * max(0, _mean(recent, "kl"))), _mean(recent, "advantage_size")
-    if push and pull > 0.1 * push:
+    if push and pull > 0.1 * push and not arm.teacher:  # the pull towards a teacher is what the run learns from
         return f"kl: the KL term pulls back by {pull:.2g} a token, against advantages of {push:.2g}; lower train.beta"
     return None
 
