@@ -31,11 +31,14 @@ def study(released):
     return released.edit(**OLD_DEFAULTS)
 
 
-def assert_only_added_two_scores(study, before):
-    """The release sampled the base model twice, under `auto` and `torch`. `dapo` had scored the other copy."""
+def assert_only_added_scores(study, before):
+    """The release sampled the base model twice, under `auto` and `torch`. `dapo` had scored the other copy.
+
+    The two other scores are of the suite of sums, since the math verifier has changed.
+    """
     assert before <= stored(study)
     assert stored(study) - before <= stored(study, "scores")
-    assert len(stored(study) - before) == 2
+    assert len(stored(study) - before) == 4
 
 
 def everything(study):
@@ -74,7 +77,7 @@ def test_a_dry_run_moves_nothing_and_the_workflow_makes_nothing_costly_again(stu
         assert "publish" in rules
         assert not rules & {"prepare", "train", "sample"}
         assert (everything(study) == before) == (flag == "-np")
-    assert_only_added_two_scores(study, costly)
+    assert_only_added_scores(study, costly)
     assert {arm: study.adapter(arm) for arm in arms} == weights
     assert list(map(study.sql, queries)) == rows
     assert not study.update()
@@ -102,7 +105,7 @@ def test_a_run_that_no_study_described_is_found_when_one_asks_for_it_later(study
     study.update()
     study.settings["arms"] = {"plain": {"train": {"learning_rate": 0.02}}}
     assert not study.edit().update() & {"train", "sample", "score"}
-    assert_only_added_two_scores(study, costly)
+    assert_only_added_scores(study, costly)
 
 
 def test_a_migration_that_is_cut_short_goes_on(study, monkeypatch):
@@ -112,7 +115,7 @@ def test_a_migration_that_is_cut_short_goes_on(study, monkeypatch):
         with pytest.raises(StopIteration):
             study.prepare()
     assert not study.update(until_database=False) & {"prepare", "train", "sample"}
-    assert_only_added_two_scores(study, costly)
+    assert_only_added_scores(study, costly)
 
 
 def test_an_edited_helper_is_not_taken_for_the_released_one(study):
