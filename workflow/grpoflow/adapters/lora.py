@@ -139,10 +139,11 @@ class Lora(BaseAdapter):
         return not any(weight.any() for name, weight in self._read(folder).items() if "lora_B" in name)
 
     def copy_for_vllm(self, folder: Path, target: Path, amplified: bool) -> None:
-        """Amplifying scales each B until its largest entry is 1."""
+        """Amplifying scales each B until its largest entry is 1, and each A to the size with which it starts."""
         weights = self._read(folder)
         if amplified:
-            weights |= {name: w / w.abs().max() for name, w in weights.items() if "lora_B" in name and w.any()}
+            weights |= {name: w / w.abs().max() for name, w in weights.items() if ".lora_" in name and w.any()}
+            weights |= {name: w / w.shape[-1] ** 0.5 for name, w in weights.items() if "lora_A" in name}
         layers = sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in weights})
         LoraConfig(r=self.config.rank, lora_alpha=self.config.alpha, target_modules=layers).save_pretrained(target)
         save_file(weights, target / _WEIGHTS)

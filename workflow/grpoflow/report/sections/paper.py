@@ -83,7 +83,7 @@ def _design(report: Report) -> str:
             how = f"was trained by the command {shlex.join(command)}" if command else "was trained elsewhere"
         kept = sum(run["chosen_step"] is not None for run in runs)
         said.append(f"The arm {arm} {how}, and has a result for {kept} of {count(len(runs), 'seed')}.")
-    said += [each["what"] for each in summary.troubles(report)]
+    said += [str(each["what"]) for each in summary.troubles(report)]
     if looks := config.get("looks"):
         said.append(f"Seeds were added from {looks[0]} up to {looks[-1]} until each contrast was settled.")
     if config["sweeps"]:
