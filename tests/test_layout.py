@@ -47,7 +47,7 @@ def test_the_installed_wheel_trains_and_reports_as_another_workflows_module(proj
 
     assert run("-c", "import grpoflow; print(grpoflow.BUNDLE)").startswith(str(tmp_path))
     run(tmp_path / "env/bin/grpoflow", "init", ".")
-    assert "rule train" in run("-m", "snakemake", "--dry-run")
+    assert "rule train" in run("-m", "snakemake", "--dry-run", "--printshellcmds")
     (tmp_path / "Snakefile").write_text(MODULE % str(project.config))
     assert "the other workflow's handler" in run("-m", "snakemake", "--cores", "2", "--config", "theirs=1")
     assert "<svg" in (tmp_path / "copy.html").read_text()
