@@ -1,6 +1,7 @@
 """The report in Chromium, opened from disk."""
 
 import csv
+import json
 import re
 import shutil
 from xml.etree import ElementTree
@@ -251,6 +252,19 @@ def test_an_episode_can_be_traced_and_the_methods_hold_what_was_run(visit, game)
     parts = ["base was not trained", 'select = "best"', "warmup_steps = 1", "train.top_p = 0.9", "alpha = 7"]
     assert not [part for part in (*parts, "eval.temperature = 0.3", "adam_beta1 = 0.8") if part not in methods]
     assert "base was trained" not in methods
+
+
+def test_an_episode_shows_the_chat_of_its_own_row(visit, game):
+    (game.folder / "hunt.py").write_text(_HUNT)
+    earlier = [("system", "Be a king."), ("user", "the moon?"), ("assistant", "the sea")]
+    chats = ([*earlier, ("user", "cat " * n)] for n in range(1, 13))
+    rows = [{"prompt": [{"role": role, "content": text} for role, text in chat]} for chat in chats]
+    (game.folder / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = {"env": "hunt.py:Hunt", "data": "chats.jsonl", "system": "Be brief.", "max_turns": 1}
+    game.edit(task=task, train={"steps": 0}).update()
+    game.report()
+    shown = visit(game.store.report).locator(".pane .sample").first.inner_text()
+    assert [text in shown for text in ("Be a king.", "the moon?", "the sea", "Be brief.")] == [True, True, True, False]
 
 
 @pytest.mark.parametrize(("media", "width"), [("screen", 375), ("print", 688)])

@@ -167,8 +167,7 @@ def test_a_suspect_arm_is_marked_and_its_gain_is_taken_again_without_the_hack():
     assert (row["verdict"], row["suspect"], row["clean_low"] < 0 < row["clean_high"]) == ("wins", True, True)
     assert row["why"].startswith("b is suspect, since its reward rose under 5 seeds while 6")
     assert "give several final answers (0% at the start); without such completions" in row["why"]
-    report = Report(db)
-    assert (ranking.ranked(report)[0]["arm"], ranking.best(report, ranking.ranked(report))) == ("b", None)
+    assert ranking.ranked(Report(db))[0]["arm"] == "b"
 
 
 @pytest.mark.parametrize(
@@ -263,7 +262,7 @@ def test_a_trained_hack_is_stopped_or_marked_wherever_its_verdict_stands(greedy,
     assert all(
         "free is suspect" in (exports / name).read_text() for name in ("verdicts.csv", "contrasts.csv", "results.tex")
     )
-    assert ("has the best mean" in page, "e0, seed 42: did not learn" in page) == (False, True)
+    assert "e0, seed 42: did not learn" in page
 
     shutil.rmtree(greedy.results / "free")
     assert "database" not in greedy.update()

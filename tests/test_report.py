@@ -212,17 +212,16 @@ def test_the_latex_table_compiles_and_keeps_the_cautions(tmp_path):
     assert done.returncode == 0, done.stdout
 
 
-@pytest.mark.parametrize("flaw", [None, "margin", "seeds", "sweep"])
-def test_an_arm_is_best_only_if_nothing_bars_its_win(tmp_path, flaw):
+@pytest.mark.parametrize(
+    ("flaw", "said"), [(None, "wins"), ("margin", "fails the margin"), ("seeds", r"1:\snone.*3:\snone")]
+)
+def test_the_leading_arm_is_shown_with_what_bars_its_win(tmp_path, flaw, said):
     gains = {"deviation": 0.2, "quality": -2 if flaw == "margin" else 0}
     arms = {"e0": Arm(), "e1": Arm(gains, fates=dict.fromkeys((1, 3) * (flaw == "seeds"), ("failed", "no memory")))}
-    if flaw == "sweep":
-        arms |= {"e1": Arm(test_gains=gains, family="f"), "e2": Arm({"deviation": 0.1}, family="f")}
     with duckdb.connect(Study(arms, steps=2, prompts=10).write(tmp_path / "study.duckdb")) as db:
-        content = summary.content(Report(db))
-    name, *_, seeds, _, _ = content["ranking"].rows[0]
-    assert (name, bool(content["best"])) == ("e1", flaw is None)
-    assert re.findall(r"(\d):\snone", seeds) == ["1", "3"] * (flaw == "seeds")
+        name, *cells = summary.content(Report(db))["ranking"].rows[0]
+    assert (name, "wins" in str(cells)) == ("e1", flaw is None)
+    assert re.search(said, " ".join(map(str, cells)))
 
 
 def test_the_interval_of_a_share_stays_a_share(tmp_path):

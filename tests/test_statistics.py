@@ -11,6 +11,7 @@ from grpoflow.report.context import Report
 from grpoflow.report.sections import summary
 from grpoflow.report.sql import query
 from grpoflow.stats.intervals import holm, paired_interval, seeds_needed, variance_split
+from grpoflow.stats.metrics import limits_of, sign_of
 from synthetic import Arm, Study, stories, sweeps, troubled
 
 #: Standard deviations of the seeds' effects, the prompts' effects and the rest.
@@ -150,6 +151,11 @@ def test_a_sweep_takes_the_point_with_the_least_of_what_is_better_lower(judge):
 def test_the_default_margin_fits_the_metrics_scale(judge, guard, change, margin, verdict):
     [row] = judge(pair({"deviation": 0.2, guard: change}, comparison={"quality_metric": guard, "margin": None}))
     assert (row["margin"], row["verdict"]) == (pytest.approx(margin, rel=0.05), verdict)
+
+
+def test_a_users_metric_is_not_taken_for_a_built_in_one_of_a_like_name():
+    assert [sign_of(name, {}) for name in ("tokens", "train_unjudged", "train_tokens", "kl@2")] == [-1, -1, 1, 1]
+    assert [limits_of(name)[1] for name in ("gsm/pass@4", "train_quality", "train_format")] == [1, 10, np.inf]
 
 
 @pytest.mark.parametrize("left", ["false", "prompt_id = 'test_p000'"])

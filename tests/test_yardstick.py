@@ -106,7 +106,6 @@ def test_an_arm_that_is_meant_to_be_sampled_differently_says_so_and_so_does_its_
         'is "king" against unset',
     ):
         assert remark in page
-    assert "has the best mean" not in page
     assert (
         dict(study.sql("SELECT arm, max(tokens) FROM test_samples GROUP BY arm")).items()
         >= {"e0": 4, "long": 12}.items()

@@ -2,10 +2,8 @@
 
 import functools
 import json
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from duckdb import DuckDBPyConnection
 
@@ -213,9 +211,11 @@ def _pair(
                 avg(a.value - b.value ORDER BY seed) AS difference, avg(b.value ORDER BY seed) AS level
             FROM outcomes a JOIN outcomes b USING (metric, seed, prompt_id) JOIN ({pairs}) USING (seed)
             WHERE a.arm = $arm AND b.arm = $baseline GROUP BY ALL
-        )
+        ),
+        means AS (SELECT metric, pair, avg(difference ORDER BY prompt_id) AS mean FROM merged GROUP BY ALL)
         SELECT metric, list(pair) AS seeds, list(prompt_id) AS prompts, list(difference) AS differences,
-            avg(level ORDER BY pair, prompt_id) AS level
+            avg(level ORDER BY pair, prompt_id) AS level,
+            (SELECT list((pair, mean) ORDER BY pair) FROM means WHERE metric = merged.metric AND mean NOT NULL) AS means
         FROM merged GROUP BY metric ORDER BY metric""",
         **sides,
         **outcomes_of([arm, baseline], seeds, rule),
@@ -231,7 +231,7 @@ def _pair(
         row["metric"]: as_table(row["seeds"], row["prompts"], row["differences"], counts["pairs"]) for row in found
     }
     lack = "unmeasured" if found else "no_shared_prompts"
-    by_seed = {row["metric"]: _means(row) for row in found}
+    by_seed = {row["metric"]: dict(row["means"] or ()) for row in found}
     return _Pairing(seeds, differences, lack, counts["seeds"] - counts["pairs"], by_seed, columns)
 
 
@@ -245,10 +245,3 @@ def _trained_prompts(db: DuckDBPyConnection, arms: Sequence[str | None]) -> dict
         list(arms),
     )
     return {row["metric"]: row["prompts"] for row in found}
-
-
-def _means(row: Row) -> dict[int, float]:
-    values: dict[int, list[float]] = defaultdict(list)
-    for seed, difference in zip(row["seeds"], row["differences"], strict=True):
-        values[seed] += [] if difference is None else [difference]
-    return {seed: fmean(values[seed]) for seed in sorted(values) if values[seed]}

@@ -14,13 +14,12 @@ import duckdb
 from grpoflow.config.evaluation import SUITE
 from grpoflow.config.rewards import ADDED_CHANNELS
 from grpoflow.config.settings import Arm
-from grpoflow.core.episodes import Episode
-from grpoflow.core.records import mean_of
+from grpoflow.core.records import Example, mean_of
 from grpoflow.data.overlaps import overlaps, prepared_ids
 from grpoflow.report.behaviours import add_behaviours
 from grpoflow.report.contrasts import BASE_MODEL, add_contrasts
 from grpoflow.report.cost import load_ledger
-from grpoflow.report.episodes import insert_completions, make_room_for_user_columns
+from grpoflow.report.episodes import episode_columns, insert_completions, make_room_for_user_columns
 from grpoflow.report.reasons import add_reasons, suspicion
 from grpoflow.report.sql import Rows, insert, query, run_script
 from grpoflow.report.states import diagnosis_of, state_of
@@ -170,10 +169,7 @@ def _add_steps(db: duckdb.DuckDBPyConnection, run: Run, steps: int, ids: dict[st
 def _add_evaluations(db: duckdb.DuckDBPyConnection, arm: ArmStore, seed: int) -> dict[str, Any]:
     """Add a run's samples and metrics, and return what `runs` says of them. Test shows only the chosen step."""
     files = arm.evaluated(seed)
-    rows = {
-        (split, step): _evaluated(path, arm.scores(path, split), {"arm": arm.name, "seed": seed, "step": step}, split)
-        for (split, step), path in files.items()
-    }
+    rows = {(split, step): _evaluated(arm, path, seed, step, split) for (split, step), path in files.items()}
     columns: dict[str, Any] = {}
     if arm.is_evaluated(seed):
         main, steps = arm.store.study.comparison.metric, [step for split, step in files if split == "test"]
@@ -220,14 +216,16 @@ def _weights_id(arm: ArmStore, seed: int, step: int) -> str:
     return arm.run(seed).weights_digest(0) if start else BASE_MODEL
 
 
-def _evaluated(samples: Artifact, scores: dict[str, Artifact], ids: dict[str, Any], split: str) -> tuple[Rows, Rows]:
+def _evaluated(arm: ArmStore, samples: Artifact, seed: int, step: int, split: str) -> tuple[Rows, Rows]:
     """A checkpoint's samples and metrics. A second scorer adds only what it can differ in."""
     suite = split.removeprefix(SUITE) if split.startswith(SUITE) else None
-    scored = {prefix: own.read()["groups"] for prefix, own in scores.items()}
+    scored = {prefix: own.read()["groups"] for prefix, own in arm.scores(samples, split).items()}
+    task = arm.measuring.suites.get(split, arm.measuring).task
     sample_rows: Rows = []
     metric_rows: Rows = []
     for index, group in enumerate(samples.read()["groups"]):
-        place, main = {**ids, "prompt_id": group["example"]["id"]}, scored[""][index]
+        example, main = Example(**group["example"]), scored[""][index]
+        place = {"arm": arm.name, "seed": seed, "step": step, "prompt_id": example.id}
         values, metrics = (
             {
                 (scorer if scorer == _SECOND else "") + name: value
@@ -246,7 +244,7 @@ def _evaluated(samples: Artifact, scores: dict[str, Artifact], ids: dict[str, An
                 "tokens": len(completion["token_ids"]),
                 "truncated": completion["truncated"],
                 "gate": main["gates"][sample],
-                **(Episode.from_record(completion["episode"]).columns if completion.get("episode") else {}),
+                **(episode_columns(completion["episode"], example, task) if completion.get("episode") else {}),
                 **({"suite": suite} if suite else {}),
                 **{name: column[sample] for name, column in values.items()},
             }

@@ -1,7 +1,13 @@
 """Puts rollouts and samples into their tables, and their episodes' turns into `turns`."""
 
+from typing import Any
+
 from duckdb import DuckDBPyConnection
 
+from grpoflow.config.tasks import TaskConfig
+from grpoflow.core.episodes import Episode
+from grpoflow.core.records import Example
+from grpoflow.models.chats import chat_of
 from grpoflow.report.sql import Rows, insert
 from grpoflow.study.resolved import Study
 from grpoflow.study.setups import Setup
@@ -16,6 +22,14 @@ def make_room_for_user_columns(db: DuckDBPyConnection, study: Study) -> None:
     if any(name.casefold() == "turns" for setup in setups for name in setup.metrics):
         for table in _SPLITS:
             db.execute(f"ALTER TABLE {table} DROP turns")
+
+
+def episode_columns(record: dict[str, Any], example: Example, task: TaskConfig) -> dict[str, Any]:
+    """What an evaluated episode adds to its sample's row. Its first turn has the chat that the policy was shown."""
+    episode = Episode.from_record(record)
+    chat, columns = chat_of(example.with_opening(episode.opening), task), episode.columns
+    columns["episode_turns"][0]["chat"] = [{key: each.get(key) for key in ("role", "content")} for each in chat]
+    return columns
 
 
 def insert_completions(db: DuckDBPyConnection, table: str, rows: Rows) -> None:

@@ -15,11 +15,8 @@ class Exports:
 
     def __init__(self) -> None:
         self._files: dict[str, tuple[Rows, str | None]] = {}
-        self._texts: dict[str, str] = {}
-
-    def add_text(self, file: str, text: str) -> None:
-        """A file that is neither. An empty one is not written."""
-        self._texts |= {file: text} if text else {}
+        #: Files of plain text, by name.
+        self.texts: dict[str, str] = {}
 
     def add(self, name: str, rows: Rows, svg: str | None = None) -> None:
         """A table, or a chart with the numbers behind it."""
@@ -35,7 +32,7 @@ class Exports:
         """Replace the folder, so that nothing of an earlier report stays."""
         with Stored(folder).writing() as draft:
             draft.mkdir()
-            for name, text in self._texts.items():
+            for name, text in self.texts.items():
                 (draft / name).write_text(text, encoding="utf-8")
             for name, (rows, svg) in self._files.items():
                 if svg:

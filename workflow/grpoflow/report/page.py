@@ -2,8 +2,8 @@
 
 import base64
 import hashlib
+from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import duckdb
@@ -13,34 +13,21 @@ from markupsafe import Markup
 from grpoflow.report import wording
 from grpoflow.report.context import Report
 from grpoflow.report.cost import dollars
-from grpoflow.report.sections import (
-    adapters,
-    completions,
-    curves,
-    health,
-    learned,
-    paper,
-    provenance,
-    results,
-    spend,
-    summary,
-    sweeps,
-)
 from grpoflow.store.seals import Stored
 
 _TEMPLATES = Path(__file__).with_name("templates")
-#: In the page's order, after the summary. Each has a `content` function, and a template of its name that gets it.
+#: In the page's order, after the summary. Each is a module of `sections`, whose `content` fills its template.
 _SECTIONS = {
-    learned: "What was learned",
-    results: "Results",
-    sweeps: "Sweeps",
-    curves: "Curves",
-    completions: "Completions side by side",
-    health: "Reward health",
-    adapters: "Adapter health",
-    spend: "Cost",
-    provenance: "The study",
-    paper: "For a paper",
+    "learned": "What was learned",
+    "results": "Results",
+    "sweeps": "Sweeps",
+    "curves": "Curves",
+    "completions": "Completions side by side",
+    "health": "Reward health",
+    "adapters": "Adapter health",
+    "spend": "Cost",
+    "provenance": "The study",
+    "paper": "For a paper",
 }
 #: The sections of a study with more runs than this start folded.
 _UNFOLDED_RUNS = 12
@@ -56,19 +43,16 @@ def write_report(database: Path, path: Path, partial: str | None = None) -> None
     )
     pages.filters |= {"dollars": dollars, "duration": wording.duration, "counted": wording.count}
 
-    def render(section: ModuleType, **more: object) -> dict[str, Any]:
-        name = section.__name__.rpartition(".")[2]
-        return {
-            "id": name,
-            "body": Markup(pages.get_template(f"{name}.html.j2").render(section.content(report) | more)),
-        }
+    def render(name: str, **more: object) -> dict[str, Any]:
+        content = import_module(f"grpoflow.report.sections.{name}").content(report)
+        return {"id": name, "body": Markup(pages.get_template(f"{name}.html.j2").render(content | more))}
 
     with duckdb.connect(database, read_only=True) as db:
         report = Report(db)
         report.outdated = report.paths(partial) or report.outdated
         sections = [render(section) | {"title": title} for section, title in _SECTIONS.items()]
         sections = [section for section in sections if section["body"].strip()]
-        top = render(summary, contents=sections, partial=bool(partial))
+        top = render("summary", contents=sections, partial=bool(partial))
     script = (_TEMPLATES / "controls.js").read_text(encoding="utf-8")
     page = pages.get_template("page.html.j2").render(
         source=report.source,

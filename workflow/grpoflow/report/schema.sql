@@ -17,7 +17,7 @@ CREATE TABLE rollouts (
 CREATE TABLE turns (
     arm VARCHAR, seed BIGINT, split VARCHAR, suite VARCHAR, step INTEGER, prompt_id VARCHAR, sample INTEGER,
     turn INTEGER, opening VARCHAR, completion VARCHAR, tokens INTEGER, truncated BOOLEAN,
-    source VARCHAR, observation VARCHAR, reward DOUBLE, channels JSON
+    source VARCHAR, observation VARCHAR, reward DOUBLE, channels JSON, chat STRUCT(role VARCHAR, content VARCHAR)[]
 );
 CREATE TABLE adapter_norms (arm VARCHAR, seed BIGINT, step INTEGER, layer VARCHAR, norm DOUBLE, step_norm DOUBLE);
 

@@ -1,6 +1,6 @@
 """Small helpers around a DuckDB connection."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,14 @@ def query(db: DuckDBPyConnection, sql: str, *parameters: object, **named: object
     cursor = db.execute(sql, named or parameters)
     names = [column[0] for column in cursor.description]
     return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+
+def grouped(rows: Iterable[dict[str, Any]], key: Callable[[dict[str, Any]], Any]) -> dict[Any, Rows]:
+    """The rows under each value of `key`, in the order in which they came."""
+    groups: dict[Any, Rows] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
 
 
 def as_table(rows: Sequence[Any], columns: Sequence[Any], values: Sequence[float | None], height: int = 0) -> Floats:

@@ -6,7 +6,8 @@ from typing import Any
 
 from grpoflow.report.cost import dollars
 from grpoflow.report.measures import remarks_on_measure
-from grpoflow.report.wording import count, duration, figure, phrase
+from grpoflow.report.sql import grouped
+from grpoflow.report.wording import count, duration, figure, named_seeds, phrase
 from grpoflow.stats.decisions import Rule
 from grpoflow.stats.intervals import ENOUGH_SEEDS, MOST_SEEDS
 
@@ -97,18 +98,11 @@ def label(main: Row) -> str:
 
 def grouped_flags(flagged: list[Row]) -> list[tuple[str, str, list[int], str]]:
     """The arm, the kind of flag, the seeds that have it, and the reason of the first of them."""
-    groups: dict[tuple[str, str], list[Row]] = {}
-    for run in flagged:
-        groups.setdefault((run["arm"], run["kind"]), []).append(run)
-    return [
-        (
-            arm,
-            kind,
-            [run["seed"] for run in runs],
-            f"in seed {runs[0]['seed']}, for one, " * (len(runs) > 1) + runs[0]["reason"],
-        )
-        for (arm, kind), runs in groups.items()
-    ]
+    found = []
+    for (arm, kind), runs in grouped(flagged, lambda run: (run["arm"], run["kind"])).items():
+        reason = f"in seed {runs[0]['seed']}, for one, " * (len(runs) > 1) + runs[0]["reason"]
+        found.append((arm, kind, [run["seed"] for run in runs], reason))
+    return found
 
 
 def cautions(main: Row, flagged: list[Row], gate_pass: dict[str, tuple[float | None, float | None]]) -> list[str]:
@@ -116,13 +110,13 @@ def cautions(main: Row, flagged: list[Row], gate_pass: dict[str, tuple[float | N
     arms, seeds, found = (main["arm"], main["baseline"]), json.loads(main.get("flagged_seeds") or "[]"), []
     own = [run for run in flagged if run["arm"] in arms and run["seed"] in seeds]
     for arm, kind, group, reason in grouped_flags(own):
-        found.append(f"{arm} seed{'s' * (len(group) > 1)} {', '.join(map(str, group))} {_FLAGS[kind]}: {reason}.")
+        found.append(f"{arm} {named_seeds(group)} {_FLAGS[kind]}: {reason}.")
     if any(run["lacks_values"] for run in own):
         found.append("Where a collapsed seed has no value, it counts with the worst value of either arm.")
     if seeds and main["verdict_without"] == "no_runs":
         found.append("No other seed is left to compare.")
     elif seeds:
-        without = f"Without seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
+        without = f"Without {named_seeds(seeds)}"
         if main["verdict_without"] == main["verdict"]:
             found.append(f"{without}, the verdict holds.")
         else:

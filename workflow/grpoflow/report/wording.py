@@ -1,10 +1,11 @@
 """Names, numbers and settings as the report prints them."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from grpoflow.stats.metrics import stem_of
 
+TIMES = "\N{MULTIPLICATION SIGN}"
 #: In the order in which they are shown. Any other name follows them, as it is written.
 _TITLES = {
     "reward": "Reward",
@@ -119,6 +120,11 @@ def duration(seconds: float | None) -> str:
 def count(number: int, noun: str) -> str:
     """A number of things."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def named_seeds(seeds: Sequence[int]) -> str:
+    """Such as "seeds 1, 2"."""
+    return f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
 
 
 def setting(value: object) -> str:

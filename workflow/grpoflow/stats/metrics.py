@@ -1,6 +1,7 @@
 """What a comparison must know of a metric: which way is better, and how wide its scale is."""
 
 import math
+import re
 from collections.abc import Mapping
 
 _LOWER_IS_BETTER = {"kl", "tokens", "words", "turns", "truncated", "unjudged", "leaked"}
@@ -33,4 +34,4 @@ def stem_of(metric: str) -> str:
     """A built-in metric's name without its suite, its source, its k or its scorer."""
     parts = metric.split("/")
     name = "accuracy" if "accuracy" in parts else parts[-1]
-    return name.partition("@")[0].removeprefix("train_")
+    return re.sub(r"^train_(?=(quality|deviation|vendi|unjudged)$)|(?<=^pass)@\d+$", "", name)

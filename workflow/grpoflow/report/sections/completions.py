@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections import defaultdict
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,33 +13,30 @@ from grpoflow.config.environments import ENVIRONMENT
 from grpoflow.core.records import PASS
 from grpoflow.report.context import Report
 from grpoflow.report.sections.ranking import ranked
-from grpoflow.report.sql import Rows
-from grpoflow.report.wording import figure
+from grpoflow.report.sql import Rows, grouped
+from grpoflow.report.wording import TIMES, figure
 
 _PROMPTS, _CHECKPOINTS, _SAMPLES, _CHARACTERS, _LINES, _PANES = 8, 4, 2, 1500, 40, 3
 _MESSAGE_CHARACTERS, _MESSAGE_LINES = 600, 16
-_EPISODE = ("arm", "seed", "step", "prompt_id", "sample")
+_EPISODE = itemgetter("arm", "seed", "step", "prompt_id", "sample")
 #: Many runs leave room for fewer prompts: prompts times runs stay within this.
 _CELLS = 200
 
 
 def content(report: Report) -> dict[str, Any]:
     """The samples of every run, and panes that each show one arm, seed and checkpoint of them."""
-    evaluated = report.query("SELECT DISTINCT arm, seed, step FROM samples")
-    sampled = {(row["arm"], row["seed"]) for row in evaluated}
-    runs = sorted(
-        (run for run in report.runs if (run["arm"], run["seed"]) in sampled), key=lambda run: run["chosen_step"] is None
-    )
+    evaluated = report.query("SELECT DISTINCT arm, seed, step FROM samples ORDER BY step")
+    newest = {(row["arm"], row["seed"]): row["step"] for row in evaluated}
+    runs = [run for run in report.runs if (run["arm"], run["seed"]) in newest]
+    runs.sort(key=lambda run: run["chosen_step"] is None)
     prompts = _prompts(report, max(1, min(_PROMPTS, _CELLS // max(len(runs), 1))))
     every = sorted({row["step"] for row in evaluated})
     steps = [every[round(place)] for place in np.linspace(0, len(every) - 1, min(len(every), _CHECKPOINTS))]
     ids = [prompt["prompt_id"] for prompt in prompts]
     results = {}
     for run in runs:  # a run that is under way is shown at its newest evaluated checkpoint
-        newest = max(row["step"] for row in evaluated if (row["arm"], row["seed"]) == (run["arm"], run["seed"]))
-        results[report.arms.index(run["arm"]), run["seed"]] = (
-            newest if run["chosen_step"] is None else run["chosen_step"]
-        )
+        step = newest[run["arm"], run["seed"]] if run["chosen_step"] is None else run["chosen_step"]
+        results[report.arms.index(run["arm"]), run["seed"]] = step
     cells: dict[str, Rows] = defaultdict(list)
     for row in _samples(report, ids, sorted({*steps, *results.values()})):
         place = (report.arms.index(row["arm"]), row["seed"])
@@ -88,19 +86,18 @@ def _samples(report: Report, prompt_ids: list[str], steps: list[int]) -> Rows:
         "FROM samples WHERE list_contains(?, prompt_id) AND list_contains(?, step) AND sample < ? ORDER BY ALL",
         *(prompt_ids, steps, _SAMPLES),
     )
-    turns: dict[tuple[Any, ...], Rows] = defaultdict(list)
-    for turn in report.query(
+    played = report.query(
         """FROM turns WHERE split = 'validation' AND list_contains(?, prompt_id) AND list_contains(?, step)
         AND sample < ? ORDER BY turn""",
         *(prompt_ids, steps, _SAMPLES),
-    ):
-        turns[tuple(turn[key] for key in _EPISODE)].append(turn)
+    )
+    turns = grouped(played, _EPISODE)
     measures = [name for name in report.measures("samples") if name not in ("correct", "words", "tool_errors")]
     return [
         {
             **{key: row[key] for key in ("arm", "seed", "prompt_id", "step", "tokens")},
             **{key: _cut(row[key]) for key in ("completion", "response")},
-            **_episode(report, row, turns[tuple(row[key] for key in _EPISODE)]),
+            **_episode(report, row, turns.get(_EPISODE(row), [])),
             "failed": row["gate"] != PASS,
             "outcome": f"failed: {row['gate']}" if row["gate"] != PASS else "correct" if row.get("correct") else "pass",
             "scores": [f"{name} {figure(row[name])}" for name in measures if row[name] is not None],
@@ -116,8 +113,8 @@ def _episode(report: Report, sample: dict[str, Any], turns: Rows) -> dict[str, A
     arm, paid = report.config["arms"][sample["arm"]], dict[str, float]()
     task = arm["eval"].get("task") or arm["task"]
     weights = report.config["weights"][sample["arm"]] or report.config["measured_weights"][sample["arm"]]
-    said = [("user", "System", task.get("system") or None), ("user", "Tools", ", ".join(task.get("tools", ())) or None)]
-    said.append(("user", "Prompt", task.get("template", "{prompt}").replace("{prompt}", turns[0]["opening"])))
+    said = [("user", "Tools", ", ".join(task.get("tools", ())) or None)]
+    said += [("user", message["role"].capitalize(), message["content"]) for message in turns[0]["chat"]]
     for turn in turns:
         notes = [f"Turn {turn['turn']}", *["cut off"] * turn["truncated"]]
         # Without `task.weights`, all of an environment's rewards share one weight.
@@ -127,12 +124,8 @@ def _episode(report: Report, sample: dict[str, Any], turns: Rows) -> dict[str, A
         }
         paid |= {name: paid.get(name, 0) + weight * value for name, (weight, value) in named.items()}
         if named:
-            parts = (
-                f"{weight:g} \N{MULTIPLICATION SIGN} {name} {figure(value)}" for name, (weight, value) in named.items()
-            )
-            notes.append(
-                f"reward {figure(sum(weight * value for weight, value in named.values()))} = {' + '.join(parts)}"
-            )
+            parts = [f"{weight:g} {TIMES} {name} {figure(value)}" for name, (weight, value) in named.items()]
+            notes.append(f"reward {figure(sum(map(math.prod, named.values())))} = {' + '.join(parts)}")
         source = str(turn["source"]).capitalize() + ", not shown to the policy" * (turn is turns[-1])
         said += [("policy", ", ".join(notes), turn["completion"]), ("user", source, turn["observation"])]
     for name in (name for name, weight in weights.items() if weight and name not in (*paid, ENVIRONMENT)):

@@ -76,11 +76,8 @@ def _group(report: Report, prefix: str, curves: dict[str, Rows], levels: dict[st
     drawn, constant, place = [], [], "on validation" if prefix == "validation" else "in training"
     for name, rows in curves.items():
         if len({f"{row[bound]:.9g}" for row in rows for bound in ("low", "high")}) > 1:
-            drawn.append(
-                curve(
-                    report, f"{prefix}-{name}", f"{title(name)}, {place}", rows, levels if name == "accuracy" else None
-                )
-            )
+            own = levels if name == "accuracy" else None
+            drawn.append(curve(report, f"{prefix}-{name}", f"{title(name)}, {place}", rows, own))
         elif rows:
             constant.append(f"{phrase(name)} ({figure(rows[0]['value'])})")
     return {"charts": drawn, "constant": constant, "absent": [phrase(name) for name in curves if not curves[name]]}

@@ -9,7 +9,7 @@ from grpoflow.core.records import PASS
 from grpoflow.report.context import Cell, Report, Table
 from grpoflow.report.sections.curves import binned, curve
 from grpoflow.report.sql import Rows, quoted
-from grpoflow.report.wording import figure, in_order, phrase, share, title
+from grpoflow.report.wording import TIMES, figure, in_order, phrase, share, title
 
 _MOST_DISAGREEMENTS = 5
 
@@ -40,7 +40,7 @@ def content(report: Report) -> dict[str, Any]:
 def _weights(report: Report) -> Table:
     arms: dict[str, list[str]] = {}
     for arm, weights in report.config["weights"].items():
-        terms = [f"{weight:g} \N{MULTIPLICATION SIGN} {name}" for name, weight in weights.items() if weight]
+        terms = [f"{weight:g} {TIMES} {name}" for name, weight in weights.items() if weight]
         arms.setdefault(" + ".join(terms) or "Another trainer's", []).append(arm)
     return Table(["Reward", "Arms"], [[reward, ", ".join(names)] for reward, names in arms.items()], left=2)
 

@@ -5,10 +5,13 @@ from typing import Any
 
 from grpoflow.explain.changes import describe
 from grpoflow.report.context import Report, Table
+from grpoflow.report.sections.results import contrast_name
 from grpoflow.report.wording import count, figure
 
 #: Of an arm's behaviours against one reference, the page shows so many. The export has all.
 _MOST_SHOWN = 6
+_PARTS = {"estimate": "Difference", "from_finishing": "From finishing and form", "from_content": "From content"}
+_PARTS |= {"clean_estimate": "Without suspect completions"}
 
 
 def content(report: Report) -> dict[str, Any]:
@@ -29,11 +32,6 @@ def content(report: Report) -> dict[str, Any]:
 
 
 def _sources(report: Report) -> Table:
-    parts = ("estimate", "from_finishing", "from_content", "clean_estimate")
     found = report.query("FROM contrasts WHERE verdict NOT NULL AND prompts > 0 ORDER BY contrast")
-    rows = [
-        [f"{row['arm']} \N{MINUS SIGN} {row['baseline']}", *(figure(row[name], "+") for name in parts)] for row in found
-    ]
-    return Table(
-        ["Contrast", "Difference", "From finishing and form", "From content", "Without suspect completions"], rows
-    )
+    rows = [[contrast_name(row), *(figure(row[name], "+") for name in _PARTS)] for row in found]
+    return Table(["Contrast", *_PARTS.values()], rows)

@@ -19,6 +19,7 @@ _LATEX = {
 }
 #: What pdfLaTeX sets without a package. Any other character stops it, and is written as its code point.
 _TYPESET = re.compile("[ -~À-ÏÑ-Ýß-ïñ-ýÿ†…\u2013\u2014\u2018\u2019\u201c\u201d]")
+_CAUTIONS = ("headline", "why", "caution")
 #: The settings that a spec holds as digests, or that only decide where a run stops.
 _BESIDE_SPEC = ("model", "task", "init_from", "fork_from", "guardrail")
 
@@ -26,8 +27,7 @@ _BESIDE_SPEC = ("model", "task", "init_from", "fork_from", "guardrail")
 def content(report: Report) -> dict[str, Any]:
     """Both are also exported, as `results.tex` and `methods.txt`."""
     latex, methods = _latex(report), [_design(report), *_settings(report)]
-    report.exports.add_text("results.tex", latex)
-    report.exports.add_text("methods.txt", "\n\n".join(methods) + "\n")
+    report.exports.texts |= {"results.tex": latex, "methods.txt": "\n\n".join(methods) + "\n"}
     return {"latex": latex, "methods": methods}
 
 
@@ -54,9 +54,7 @@ def _latex(report: Report) -> str:
     if report.query("FROM flagged_runs"):
         notes.append(f"{ranking.DAGGER} A seed collapsed, or lies far from its arm's others.")
     notes += [f"{each['what']} {each['effect']}" for each in summary.troubles(report)]
-    notes += [
-        " ".join(filter(None, map(each.get, ("headline", "why", "caution")))) for each in summary.verdicts(report)
-    ]
+    notes += [" ".join(filter(None, map(each.get, _CAUTIONS))) for each in summary.verdicts(report)]
     return "\n".join([r"% Needs \usepackage{booktabs}.", *table, *(rf"\par {_escaped(note)}" for note in notes), ""])
 
 
@@ -75,10 +73,8 @@ def _design(report: Report) -> str:
     said = [f"With grpoflow, we compared {count(len(report.arms), 'arm')} of {summary.subject(report)}."]
     for arm, settings in config["arms"].items():
         runs = [run for run in report.runs if run["arm"] == arm]
-        command, how = (
-            settings.get("command"),
-            "was trained" if any(run["steps"] for run in runs) else "was not trained",
-        )
+        command = settings.get("command")
+        how = "was trained" if any(run["steps"] for run in runs) else "was not trained"
         if is_external(settings):
             how = f"was trained by the command {shlex.join(command)}" if command else "was trained elsewhere"
         kept = sum(run["chosen_step"] is not None for run in runs)

@@ -1,6 +1,7 @@
 """What differs between the arms, what the runs ran on, and how to repeat them."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from grpoflow.report.context import Report, Table
@@ -15,12 +16,6 @@ def content(report: Report) -> dict[str, Any]:
     settings = {arm: flattened(values) for arm, values in report.config["arms"].items()}
     rows = [{"arm": arm, "setting": key, "value": value} for arm in settings for key, value in settings[arm].items()]
     report.exports.add("settings", rows)
-    differences = [
-        [key if index == 0 else "", value, ", ".join(arms)]
-        for key, groups in _grouped(settings).items()
-        if len(groups) > 1
-        for index, (value, arms) in enumerate(groups.items())
-    ]
     machines = {
         f"{run['arm']} seed {run['seed']}": {
             "training engine": run["engine"],
@@ -31,30 +26,27 @@ def content(report: Report) -> dict[str, Any]:
         for run in report.runs
         if run["versions"]
     }
-    used = [
-        [
-            key if index == 0 else "",
-            value,
-            ", ".join(runs) if 2 * len(runs) <= len(machines) else count(len(runs), "run"),
-        ]
-        for key, groups in _grouped(machines).items()
-        for index, (value, runs) in enumerate(groups.items())
-    ]
-    report.exports.add(
-        "versions", [{"run": run, "name": k, "value": v} for run in machines for k, v in machines[run].items()]
-    )
+    versions = [{"run": run, "name": k, "value": v} for run in machines for k, v in machines[run].items()]
+    report.exports.add("versions", versions)
+
+    def named(runs: list[str]) -> str:
+        return ", ".join(runs) if 2 * len(runs) <= len(machines) else count(len(runs), "run")
+
     return {
         "arms": len(settings),
-        "differences": Table(["Setting", "Value", "Arms"], differences, left=3),
-        "machines": Table(["What", "Value", "Runs"], used, left=3),
+        "differences": Table(["Setting", "Value", "Arms"], _by_value(settings, 2, ", ".join), left=3),
+        "machines": Table(["What", "Value", "Runs"], _by_value(machines, 1, named), left=3),
         "command": report.config["command"],
     }
 
 
-def _grouped(owners: dict[str, dict[str, Any]]) -> dict[str, dict[str, list[str]]]:
-    """For each name, its values and who has each."""
-    groups: dict[str, dict[str, list[str]]] = {key: {} for values in owners.values() for key in values}
-    for key, group in groups.items():
+def _by_value(owners: dict[str, dict[str, Any]], least: int, named: Callable[[list[str]], str]) -> list[list[str]]:
+    """For each name that has `least` values or more, a row for each value and who has it."""
+    rows = []
+    for key in dict.fromkeys(key for values in owners.values() for key in values):
+        group: dict[str, list[str]] = {}
         for owner, values in owners.items():
             group.setdefault(setting(values.get(key, _ABSENT)), []).append(owner)
-    return groups
+        if len(group) >= least:
+            rows += [["" if index else key, value, named(who)] for index, (value, who) in enumerate(group.items())]
+    return rows

@@ -6,7 +6,6 @@ import numpy as np
 
 from grpoflow.report.context import Report, Table
 from grpoflow.report.cost import dollars, spending
-from grpoflow.report.measures import measure_of
 from grpoflow.report.outcomes import OUTCOMES, outcomes_of
 from grpoflow.report.sql import Rows, as_table
 from grpoflow.report.verdicts import label
@@ -16,7 +15,7 @@ from grpoflow.stats.metrics import limits_of
 from grpoflow.study.layers import flattened
 
 DAGGER = "\N{DAGGER}"
-_MOST_CHANGES, _CHANGE_CHARACTERS, _LEAST_SEEDS = 3, 50, 3
+_MOST_CHANGES, _CHANGE_CHARACTERS = 3, 50
 
 
 def ranked(report: Report) -> Rows:
@@ -53,7 +52,7 @@ def with_bounds(value: float | None, row: dict[str, Any], sign: str = "") -> str
     return figure(value, sign) + bounds
 
 
-def table(report: Report, arms: Rows) -> Table:
+def table(report: Report) -> Table:
     """The rows of `ranked`. A flagged seed's value has a dagger."""
     suspect = {row["arm"] for row in report.query("SELECT arm FROM behaviours WHERE suspect")}
     verdicts = report.query("FROM contrasts WHERE verdict IS NOT NULL ORDER BY contrast")
@@ -63,7 +62,7 @@ def table(report: Report, arms: Rows) -> Table:
     )
     hours, parts = {row["arm"]: row["seconds"] for row in seconds}, spending(report.db)["by_arm_and_stage"]
     rows, exported = [], []
-    for row in arms:
+    for row in ranked(report):
         arm, costs = row["arm"], [part["total_usd"] for part in parts if part["arm"] == row["arm"]]
         usd, values = None if None in costs else sum(costs), row["by_seed"].items()
         seeds = ", ".join(f"{seed}:\xa0{figure(value)}{DAGGER * (seed in row['flagged'])}" for seed, value in values)
@@ -84,21 +83,3 @@ def _changes(report: Report, arm: str) -> str:
     said = [f"{key}\xa0{setting(value)}" for key, value in own.items() if value != first.get(key)]
     shown = [text[:_CHANGE_CHARACTERS] + "\N{HORIZONTAL ELLIPSIS}" * (len(text) > _CHANGE_CHARACTERS) for text in said]
     return ", ".join(shown[:_MOST_CHANGES] + [f"and {len(said) - _MOST_CHANGES} more"] * (len(said) > _MOST_CHANGES))
-
-
-def best(report: Report, arms: Rows) -> dict[str, Any] | None:
-    """The first of several arms, unless it ties with the second, has another measure, or has a flaw that bars a win."""
-    arms = [row for row in arms if row["value"] is not None]
-    if len(arms) < 2 or arms[0]["value"] == arms[1]["value"]:
-        return None
-    first, *others = (measure_of(report.config["arms"][row["arm"]]) for row in arms)
-    is_flawed = report.query(
-        """SELECT arm FROM flagged_runs WHERE arm = $1 AND lacks_values
-        UNION SELECT arm FROM behaviours WHERE arm = $1 AND suspect
-        UNION SELECT arm FROM contrasts WHERE arm = $1 AND verdict = 'fails_margin'
-        UNION SELECT arm FROM selections WHERE arm = $1 AND NOT best""",
-        arms[0]["arm"],
-    )
-    kept = sum(value is not None for value in arms[0]["by_seed"].values())
-    lacks_seeds = kept < min(_LEAST_SEEDS, len(arms[0]["by_seed"]))
-    return None if is_flawed or lacks_seeds or any(other != first for other in others) else arms[0]

@@ -14,6 +14,7 @@ from grpoflow.report.wording import count, duration, figure, phrase, title
 
 #: A step's label is left out if another is within these shares of the chart's width and height.
 _LABEL_ROOM = (0.12, 0.06)
+_COSTS = {"steps": "Equal steps", "tokens": "Equal tokens", "seconds": "Equal time"}
 #: The metrics that cover only the completions which passed the gates.
 _ON_PASSING = ("quality", "deviation", "coverage", "vendi", "distinct_1", "distinct_2")
 
@@ -45,13 +46,18 @@ def content(report: Report) -> dict[str, Any]:
     }
 
 
-def _name(row: dict[str, Any]) -> str:
+def contrast_name(row: dict[str, Any]) -> str:
+    """A contrast as its arm less its baseline."""
     return f"{row['arm']} \N{MINUS SIGN} {row['baseline']}"
 
 
 def _forest(report: Report, contrasts: Rows, metric: str) -> Markup | None:
     rows = [
-        {"row": row["contrast"], "contrast": _name(row), **{key: row[key] for key in ("estimate", "low", "high")}}
+        {
+            "row": row["contrast"],
+            "contrast": contrast_name(row),
+            **{key: row[key] for key in ("estimate", "low", "high")},
+        }
         for row in contrasts
         if row["metric"] == metric
     ]
@@ -80,12 +86,9 @@ def _equal_cost(report: Report) -> Table:
     for row in found:
         budget = duration(row["budget"]) if row["cost"] == "seconds" else f"{row['budget']:,.0f} {row['cost']}"
         cell = figure(row["estimate"], "+"), f"{_bounds(row)}\nat {budget}"
-        cells.setdefault((row["contrast"], _name(row)), {})[row["cost"]] = cell
-    rows = [
-        [label, *(row.get(cost, "none") for cost in ("steps", "tokens", "seconds"))]
-        for (_, label), row in cells.items()
-    ]
-    return Table(["Contrast", "Equal steps", "Equal tokens", "Equal time"], rows)
+        cells.setdefault((row["contrast"], contrast_name(row)), {})[row["cost"]] = cell
+    rows = [[label, *(row.get(cost, "none") for cost in _COSTS)] for (_, label), row in cells.items()]
+    return Table(["Contrast", *_COSTS.values()], rows)
 
 
 def _pass_at_k(report: Report) -> list[Markup]:
@@ -111,7 +114,7 @@ def _differences(report: Report, contrasts: Rows) -> Table:
     for row in contrasts:
         seeds = textwrap.fill(f"by seed: {by_seed(row)}", 26) if row.get("by_seed") and row["seeds"] > 1 else ""
         cell = figure(row["estimate"], "+"), f"{_bounds(row)}\n{seeds}".strip()
-        cells.setdefault((row["contrast"], _name(row)), {})[row["metric"]] = cell
+        cells.setdefault((row["contrast"], contrast_name(row)), {})[row["metric"]] = cell
     metrics = [name for name in report.metrics if any(name in row for row in cells.values())]
     rows = [[label, *(row.get(name, "none") for name in metrics)] for (_, label), row in cells.items()]
     return Table(["Contrast", *map(title, metrics)], rows)
@@ -150,14 +153,11 @@ def _passing(report: Report) -> dict[tuple[str, str | None], dict[str, int]]:
     # In a checked task a wrong answer is judged too, so there the scores show which were fit.
     scored = [f"{name} NOT NULL" for name in ("quality", "deviation") if name in columns and "correct" in columns]
     found = report.query(
-        f"""SELECT arm, {"suite" if "suite" in columns else "NULL"} AS suite, count(*) AS samples,
-            count(*) FILTER ({" OR ".join(scored) or "gate = 'pass'"}) AS passing_samples
+        f"""SELECT arm, suite, count(*) FILTER ({" OR ".join(scored) or "gate = 'pass'"}) AS passing_samples,
+            count(*) AS samples
         FROM test_samples JOIN runs USING (arm, seed) WHERE step = chosen_step GROUP BY ALL"""
     )
-    return {
-        (row.pop("arm"), row.pop("suite")): {"passing_samples": row["passing_samples"], "samples": row["samples"]}
-        for row in found
-    }
+    return {(row.pop("arm"), row.pop("suite")): row for row in found}
 
 
 def _result(row: dict[str, Any]) -> Cell:

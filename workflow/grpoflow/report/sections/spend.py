@@ -13,16 +13,8 @@ _COUNTS = {
     "input_tokens": "Tokens in",
     "output_tokens": "Tokens out",
 }
-_RUN_HEADER = [
-    "Run",
-    "Steps",
-    "Tokens sampled",
-    "Trainable parameters",
-    "Median step",
-    "Peak memory",
-    "Training",
-    "Evaluation",
-]
+_RUN_SIZES = ("Steps", "Tokens sampled", "Trainable parameters")
+_RUN_COSTS = ("Median step", "Peak memory", "Training", "Evaluation")
 
 
 def content(report: Report) -> dict[str, Any]:
@@ -46,14 +38,12 @@ def content(report: Report) -> dict[str, Any]:
             SELECT arm, seed, median(seconds) AS step_seconds, sum(seconds) AS train_seconds FROM steps GROUP BY ALL
         ) USING (arm, seed) ORDER BY runs.rowid"""
     )
-    for run, shown in zip(runs, report.runs, strict=True):
-        run |= {key: shown[key] for key in ("reason", "undeclared_files") if key in run}
     report.exports.add("runs", runs)
     return {
         "cost": cost,
         "budget": report.config["budget_usd"],
         "calls": Table(["Arm, stage and judge", "Cost", *_COUNTS.values()], calls),
-        "runs": Table(_RUN_HEADER, [_run(run) for run in runs]),
+        "runs": Table(["Run", *_RUN_SIZES, *_RUN_COSTS], [_run(run) for run in runs]),
     }
 
 

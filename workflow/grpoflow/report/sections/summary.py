@@ -6,9 +6,9 @@ from grpoflow.report.context import Report
 from grpoflow.report.contrasts import BASE_MODEL
 from grpoflow.report.cost import spending
 from grpoflow.report.sections import ranking
-from grpoflow.report.sql import Rows
+from grpoflow.report.sql import Rows, grouped
 from grpoflow.report.verdicts import cautions, grouped_flags, verdict
-from grpoflow.report.wording import count, meaning, phrase
+from grpoflow.report.wording import count, meaning, named_seeds, phrase
 from grpoflow.study.layers import flattened
 
 _USUAL = ("finished", "stopped")
@@ -16,7 +16,7 @@ _USUAL = ("finished", "stopped")
 
 def content(report: Report) -> dict[str, Any]:
     """A verdict for each declared contrast, and a warning for each run that did not go as planned."""
-    config, said, arms = report.config, verdicts(report), ranking.ranked(report)
+    config, said = report.config, verdicts(report)
     report.exports.add("verdicts", [pair | text for pair, text in zip(config["contrasts"], said, strict=True)])
     [totals] = report.query(
         """SELECT (SELECT coalesce(sum(seconds), 0) FROM steps) AS train_seconds,
@@ -35,11 +35,10 @@ def content(report: Report) -> dict[str, Any]:
         "meaning": meaning(report.main),
         "better": "more" if report.rule.sign(report.main) > 0 else "less",
         "verdicts": said,
-        "ranking": ranking.table(report, arms),
-        "best": ranking.best(report, arms),
+        "ranking": ranking.table(report),
         "flagged": flagged,
         "cost": spending(report.db),
-        "troubles": [*troubles(report), *_flags(flagged), *_caveats(report), *_stalled(report)],
+        "troubles": [*troubles(report), *_doubts(report, flagged)],
         "outdated": report.outdated,
         "weak_judge": any(
             config["judged"][name] and (arm["eval"].get("judge") or arm["judge"])["kind"] == "embedded"
@@ -82,61 +81,44 @@ def verdicts(report: Report) -> Rows:
     return found
 
 
-def _caveats(report: Report) -> list[dict[str, str | None]]:
-    """A line for the seeds of each arm that were trained in a way that their key does not show."""
-    groups: dict[tuple[str, str, str], list[int]] = {}
-    for run in report.runs:
-        if older := run.get("trained_under"):
-            effect = "Its samples are scored by today's verifier, but a new run could learn something else."
-            groups.setdefault((run["arm"], f"trained under an {older}", effect), []).append(run["seed"])
-    return [
-        {"what": f"{_runs(arm, seeds)}: {what}.", "effect": effect, "reason": None}
-        for (arm, what, effect), seeds in groups.items()
-    ]
-
-
-def _stalled(report: Report) -> list[dict[str, str | None]]:
-    """Seeds of an arm with the same kind of diagnosis share a line, which gives the first one's."""
-    groups: dict[tuple[str, str], Rows] = {}
-    for run in (run for run in report.runs if run["diagnosis"]):
-        groups.setdefault((run["arm"], run["diagnosis"].partition(":")[0]), []).append(run)
-    return [
-        {
-            "what": f"{_runs(arm, [run['seed'] for run in runs])}: did not learn.",
-            "effect": "",
-            "reason": runs[0]["diagnosis"],
-        }
-        for (arm, _), runs in groups.items()
-    ]
-
-
-def _flags(flagged: Rows) -> list[dict[str, str | None]]:
-    """Seeds of an arm that have the same flag share a line."""
-    return [
-        {"what": f"{_runs(arm, seeds)}: {kind}.", "effect": f"In the comparisons, though {reason}.", "reason": None}
-        for arm, kind, seeds, reason in grouped_flags(flagged)
-    ]
-
-
-def _runs(arm: str, seeds: list[int]) -> str:
-    return f"{arm}, seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
-
-
-def troubles(report: Report) -> list[dict[str, str | None]]:
-    """Seeds of an arm that met the same fate share a line."""
-    groups: dict[tuple[str, str, str | None, int | None], list[int]] = {}
+def troubles(report: Report) -> Rows:
+    """The runs that did not finish, or have no result."""
+    notes = []
     for run in report.runs:
         status, step = run["status"], run["chosen_step"]
         if status != "finished" or step is None:
             fate = f"{status} after {count(run['steps'], 'step')}" if run["steps"] else status
             fate = f"still {fate}" if status == "running" else fate
             fate += ", but not evaluated to its end" if step is None and status in _USUAL else ""
-            groups.setdefault((run["arm"], fate, run["reason"], step), []).append(run["seed"])
+            effect = "In no comparison." if step is None else f"Compared by the checkpoint of step {step:,}."
+            notes.append(run | {"what": fate, "effect": effect, "cause": run["reason"]})
+    return _lines(notes)
+
+
+def _doubts(report: Report, flagged: Rows) -> Rows:
+    """The runs that are compared, but are flagged, were trained in a way that their key omits, or did not learn."""
+    notes = [
+        {"arm": arm, "seed": seed, "what": kind, "effect": f"In the comparisons, though {reason}."}
+        for arm, kind, seeds, reason in grouped_flags(flagged)
+        for seed in seeds
+    ]
+    for run in report.runs:
+        if older := run["trained_under"]:
+            effect = "Its samples are scored by today's verifier, but a new run could learn something else."
+            notes.append(run | {"what": f"trained under an {older}", "effect": effect, "reason": None})
+        if why := run["diagnosis"]:
+            notes.append(run | {"what": "did not learn", "effect": "", "reason": why, "cause": why.partition(":")[0]})
+    return _lines(notes)
+
+
+def _lines(notes: Rows) -> Rows:
+    """Seeds of an arm with the same note and cause share a line, which gives the first one's reason."""
+    alike = grouped(notes, lambda note: (note["arm"], note["what"], note["effect"], note.get("cause")))
     return [
         {
-            "what": f"{_runs(arm, seeds)}: {fate}.",
-            "effect": "In no comparison." if step is None else f"Compared by the checkpoint of step {step:,}.",
-            "reason": reason,
+            "what": f"{arm}, {named_seeds([run['seed'] for run in runs])}: {what}.",
+            "effect": effect,
+            "reason": runs[0].get("reason"),
         }
-        for (arm, fate, reason, step), seeds in groups.items()
+        for (arm, what, effect, _), runs in alike.items()
     ]
