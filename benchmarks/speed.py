@@ -1,6 +1,6 @@
 """grpoflow against stock TRL and batched `generate`, as ratios from one run on an idle machine.
 
-    python benchmarks/speed.py [training] [evaluation] [--model NAME] [--random-weights BILLIONS] [--device cpu]
+    python benchmarks/speed.py [training] [evaluation] [precision] [--model NAME] [--random-weights BILLIONS]
 
 Each contender has a process of its own. The first step or batch is left out, and three more are timed.
 """
@@ -84,7 +84,7 @@ def stock_steps(folder: Path, model: str, vllm: bool, sizes: Metrics = SIZES, se
     return stock_trl.train(str(source.folder), prompts, reward, sizes, str(folder), vllm)
 
 
-def our_steps(folder: Path, model: str, engine: Metrics, delay: float) -> list[Metrics]:
+def our_steps(folder: Path, model: str, engine: Metrics, delay: float, dtype: str = "auto") -> list[Metrics]:
     """A judge on loopback rates each completion that ends, with weight 0, so that the reward stays TRL's."""
     set_up_process()
     sys.path.append(str(ROOT / "tests"))
@@ -94,7 +94,8 @@ def our_steps(folder: Path, model: str, engine: Metrics, delay: float) -> list[M
     os.environ["MOCK_JUDGE_KEY"] = KEY
     with MockProvider() as provider:
         provider.delay = delay
-        arm = prepared(folder, model, engine=engine, judge=provider.judge(timeout=60.0), reward={"quality": 0})
+        judge, sizes = provider.judge(timeout=60.0), SIZES | {"dtype": dtype}
+        arm = prepared(folder, model, engine=engine, judge=judge, reward={"quality": 0}, train=sizes)
         with Cohort(arm.store, [(arm.name, 42)]) as cohort:
             train(cohort)
     return [step | {"tokens": step["tokens"] * arm.config.train.completions} for step in arm.run(42).history(4)]
@@ -191,6 +192,9 @@ def run(parts: list[str], model: str, engine: Metrics) -> None:
             print(f"  memory against {label}: {ours['memory'] / peer['memory']:.2f}x (at most 1)")
         slow = measure("grpoflow, 2 s judge", our_steps, model, engine, 2.0)
         print(f"  time against an instant judge: {slow['per_token'] / ours['per_token']:.2f}x (at most 1.15)")
+    if "precision" in parts:
+        full, half = (measure(name, our_steps, model, engine, 0.0, name) for name in ("float32", "bfloat16"))
+        print(f"  speed of bfloat16 against float32: {full['per_token'] / half['per_token']:.2f}x")
     if "evaluation" in parts:
         ours, peer = measure("grpoflow sampling", sampling, model, engine), measure("generate", sampling, model, None)
         print(f"  speed against generate: {peer['per_token'] / ours['per_token']:.2f}x (must reach 2)")
