@@ -17,6 +17,7 @@ from grpoflow.config.training import TrainConfig
 from grpoflow.core.records import Request, Sample, Sampling, WeightsVersion
 from grpoflow.engines.torch.batch import _draw
 from grpoflow.engines.torch.engine import TorchEngine
+from grpoflow.engines.torch.fused import Block
 from grpoflow.models.embedder import load_embedder
 from grpoflow.models.fetch import fetch
 from grpoflow.models.loading import load_causal_lm
@@ -137,3 +138,18 @@ def test_what_rows_have_in_common_is_computed_once_and_changes_no_sample(tmp_pat
     for sample, alone in zip(together, generate(model, adapter, requests, sampling, batch_size=1), strict=True):
         assert sample.token_ids == alone.token_ids
         np.testing.assert_allclose(sample.logprobs, alone.logprobs, atol=1e-4)
+
+
+def test_the_cache_grows_once_however_often_rows_branch(tmp_path, monkeypatch):
+    model, adapter = trained(tmp_path, "llama")
+    sizes, select = [], Block.select
+
+    def watched(block, *args):
+        select(block, *args)
+        sizes.append((block.cache_2BHLD.shape[1], block.cache_2BHLD.untyped_storage().nbytes()))
+
+    monkeypatch.setattr(Block, "select", watched)
+    generate(model, adapter, REQUESTS, Sampling(12, 0.02, frozenset()))
+    rows, storages = map(set, zip(*sizes, strict=True))
+    assert len(rows) > 2
+    assert len(storages) == 1

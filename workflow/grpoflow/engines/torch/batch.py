@@ -78,9 +78,9 @@ def decode(decoder: Decoder, rows: Sequence[Row], device: torch.device) -> Itera
         if not branches:
             return
         order = _in_place(list(branches))
-        if (parents := [branch[0] for branch in order]) != list(range(len(logits))):
-            decoder.select(torch.tensor(parents, device=device))
         live = [row for branch in order for row in branches[branch]]
+        if (parents := [branch[0] for branch in order]) != list(range(len(logits))):
+            decoder.select(torch.tensor(parents, device=device), len(live))
         slots = [slot for slot, branch in enumerate(order) for _ in branches[branch]]
         logits = decoder.step(torch.tensor([branch[1] for branch in order], device=device))
 

@@ -22,8 +22,8 @@ class Decoder(Protocol):
     def past(self, row: int) -> Past | None:
         """What a row has read so far, if this decoder can start from that again."""
 
-    def select(self, rows: Tensor) -> None:
-        """Make these rows the batch. A row may be taken several times."""
+    def select(self, rows: Tensor, most: int) -> None:
+        """Make these rows the batch. A row may be taken several times, and the batch may later grow to `most` rows."""
 
     def step(self, ids_B: Tensor) -> Tensor:
         """Read one more token of each row, and return the logits of the next."""
@@ -51,7 +51,7 @@ class GeneralDecoder:
             return None
         return row_past([(layer.keys, layer.values) for layer in self._cache.layers], row, self._mask[row])
 
-    def select(self, rows: Tensor) -> None:
+    def select(self, rows: Tensor, most: int) -> None:
         self._mask, self._lengths = self._mask[rows], self._lengths[rows]
         self._cache.reorder_cache(rows)
 

@@ -29,7 +29,7 @@ def _norm(module: Any, x: Tensor) -> Tensor:
 
 
 class Block:
-    """One transformer block, with a cache that is allocated once for a batch."""
+    """One transformer block, with a cache that has room for a batch's whole length."""
 
     def __init__(self, layer: Any, config: Any, project: Callable[..., Projection]) -> None:
         attention, mlp = layer.self_attn, layer.mlp
@@ -39,11 +39,20 @@ class Block:
         self._out = project(attention.o_proj)
         self._gate_up = project(mlp.gate_proj, mlp.up_proj)
         self._down = project(mlp.down_proj)
-        self.cache_2BHLD = torch.empty(0)
+        self.cache_2BHLD = self._room_2BHLD = torch.empty(0)
 
     def allocate(self, rows: int, length: int, dtype: torch.dtype) -> None:
         shape = (2, rows, self._heads[1], length, self._attention.head_dim)
-        self.cache_2BHLD = self._layer.input_layernorm.weight.new_zeros(shape, dtype=dtype)
+        self.cache_2BHLD = self._room_2BHLD = self._layer.input_layernorm.weight.new_zeros(shape, dtype=dtype)
+
+    def select(self, rows: Tensor, moved: Tensor, most: int) -> None:
+        """The cache grows at most once, since growing at each branch fragments memory. Only moved rows are copied."""
+        old = self.cache_2BHLD
+        if len(rows) > self._room_2BHLD.shape[1]:
+            self.allocate(most, old.shape[3], old.dtype)
+            self._room_2BHLD[:, : old.shape[1]] = old
+        self._room_2BHLD[:, moved] = old[:, rows[moved]]
+        self.cache_2BHLD = self._room_2BHLD[:, : len(rows)]
 
     def __call__(self, x_BTE: Tensor, cos: Tensor, signed_sin: Tensor, visible_B1TL: Tensor, slots_T: Tensor) -> Tensor:
         (rows, tokens, _), seen, size = x_BTE.shape, visible_B1TL.shape[-1], self._attention.head_dim
@@ -113,14 +122,11 @@ class FusedDecoder:
         layers = [(block.cache_2BHLD[0], block.cache_2BHLD[1]) for block in self._blocks]
         return row_past(layers, row, self._mask[row, : self._seen])
 
-    def select(self, rows: Tensor) -> None:
-        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
-        shrinks, self._mask = len(rows) <= len(self._mask), self._mask[rows]
+    def select(self, rows: Tensor, most: int) -> None:
+        places = torch.arange(len(rows), device=rows.device)
+        moved, self._mask = places[rows != places], self._mask[rows]
         for block in self._blocks:
-            cache = block.cache_2BHLD
-            if shrinks:  # only the rows that change places are copied
-                cache[:, moved] = cache[:, rows[moved]]
-            block.cache_2BHLD = cache[:, : len(rows)] if shrinks else cache.index_select(1, rows)
+            block.select(rows, moved, most)
 
     def step(self, ids_B: Tensor) -> Tensor:
         return self._forward(ids_B[:, None])

@@ -29,9 +29,9 @@ class GraphedDecoder(FusedDecoder):
         layers, row = [(block.cache_2BHLD[0], block.cache_2BHLD[1]) for block in self._blocks], int(self._live[row])
         return row_past(layers, row, self._mask[row, : int(self._slot)])
 
-    def select(self, rows: Tensor) -> None:
+    def select(self, rows: Tensor, most: int) -> None:
         if self._live is None:
-            super().select(rows)
+            super().select(rows, most)
         else:
             self._live = self._live[rows]
 

@@ -85,8 +85,8 @@ class GroupedDecoder(FusedDecoder):
         yield adapters
         self._routing.assign(adapters, count, self._device)
 
-    def select(self, rows: Tensor) -> None:
-        super().select(rows)
+    def select(self, rows: Tensor, most: int) -> None:
+        super().select(rows, most)
         routing = self._routing
         routing.assign([routing.adapters[row] for row in rows.tolist()], routing.count, self._device)
 

@@ -20,13 +20,14 @@ def choose_projection(model: Any, dtype: torch.dtype) -> Callable[..., Projectio
     """The fastest way to join this model's layers that keeps its LoRA's update."""
     if not has_plain_weights(model):
         return _through_layers
-    return _merged if _suits_onednn(model.device, dtype) else functools.partial(_unmerged, dtype)
+    merges = dtype == torch.float32 and _suits_onednn(model.device, dtype)
+    return _merged if merges else functools.partial(_unmerged, dtype)
 
 
 def base_projection(dtype: torch.dtype, *layers: Any) -> Projection:
     """The layers without their LoRAs."""
     if _suits_onednn(layers[0].weight.device, dtype):
-        return _onednn([layer.weight for layer in layers], layers)
+        return _onednn([layer.weight.to(dtype) for layer in layers], layers)
     bases = [(layer.weight.to(dtype), None if layer.bias is None else layer.bias.to(dtype)) for layer in layers]
     if len(bases) == 1:
         return lambda x: F.linear(x, *bases[0])
@@ -40,13 +41,14 @@ def joined_factors(dtype: torch.dtype, *layers: Any) -> tuple[Tensor, Tensor]:
 
 
 def _suits_onednn(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    available = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    return available and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _onednn(weights: Sequence[Tensor], layers: Sequence[Any]) -> Projection:
     """One product, on a copy of the weights that is laid out for oneDNN."""
     weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat(list(weights)), 16)
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).to(weight.dtype)
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
