@@ -24,8 +24,8 @@ PATHS = ["packed", "packed, with a sliced head", "packed, with logits in chunks"
 
 
 def train_by(path, monkeypatch):
-    monkeypatch.setattr("grpoflow.train.onednn._FEWEST_ROWS", 1)
-    monkeypatch.setattr("grpoflow.train.onednn._is_faster", lambda: True)
+    monkeypatch.setattr("grpoflow.models.onednn._FEWEST_ROWS", 1)
+    monkeypatch.setattr("grpoflow.models.onednn._is_faster", lambda: True)
     if path != "packed, with a sliced head":
         monkeypatch.setattr("grpoflow.train.head.suits", lambda _: False)
     if path == "general":

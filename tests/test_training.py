@@ -18,10 +18,10 @@ from grpoflow.engines.torch.engine import TorchEngine
 from grpoflow.errors import UserError
 from grpoflow.explain.diagnosis import cause_of_ties
 from grpoflow.judge import Caller, build_judge
+from grpoflow.models.onednn import use_onednn
 from grpoflow.train import guardrail
 from grpoflow.train.head import head_logprobs
 from grpoflow.train.learner import Learner
-from grpoflow.train.onednn import use_onednn
 from grpoflow.train.schedule import PromptSchedule
 from stock import PATHS, Built, rows_of, train_by
 from tiny import PROMPTS

@@ -15,6 +15,7 @@ from grpoflow.core.text import copied_share, repeated_share, window_variety, wor
 from grpoflow.models.embedder import load_embedder
 from grpoflow.models.fetch import Pretrained
 from grpoflow.models.loading import device, load_causal_lm
+from grpoflow.models.onednn import use_onednn
 
 _WINDOW_TOKENS = _BATCH_TOKENS = 256
 
@@ -32,6 +33,7 @@ class Features:
         self._embedder = load_embedder(embedder.folder)
         self._tokenizer = AutoTokenizer.from_pretrained(language_model.folder)
         self._model = load_causal_lm(language_model, TrainConfig(dtype="float32"))
+        use_onednn(self._model.requires_grad_(False))
         self._encoder = _Encoder(encoder, layers) if encoder and layers else None
 
     def measure(self, items: Sequence[tuple[str, str]]) -> tuple[Floats, dict[str, Floats]]:
@@ -73,6 +75,7 @@ class _Encoder:
         self._tokenizer = AutoTokenizer.from_pretrained(source.folder)
         model = AutoModel.from_pretrained(source.folder, num_hidden_layers=layers, add_pooling_layer=False)
         self._model = model.to(device()).eval()
+        use_onednn(self._model.requires_grad_(False))
 
     def states(self, stories: Sequence[str]) -> Floats:
         """Each story's mean state."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpoflow.train.onednn import linear
+from grpoflow.models.onednn import linear
 
 _SLICE = 1024
 

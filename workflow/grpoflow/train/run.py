@@ -25,6 +25,7 @@ from grpoflow.judge import Caller, Judge, JudgeStopped
 from grpoflow.models import loading
 from grpoflow.models.device import require_compiler
 from grpoflow.models.fetch import locate
+from grpoflow.models.onednn import use_onednn
 from grpoflow.planning.memory import GB, plan_memory
 from grpoflow.planning.model_shape import ModelShape
 from grpoflow.planning.shared import Shared
@@ -44,7 +45,6 @@ from grpoflow.train.distributed import from_leader, on_leader
 from grpoflow.train.learner import Learner
 from grpoflow.train.loggers import open_loggers
 from grpoflow.train.monitor import Monitor, Stopwatch
-from grpoflow.train.onednn import use_onednn
 from grpoflow.train.policy import load_for_training
 from grpoflow.train.progress import Progress
 from grpoflow.train.requests import Requester
