@@ -118,9 +118,9 @@ def test_a_checkable_task_learns_and_is_tested_on_the_whole_test_set(project):
     rows = [{"prompt": prompt, "ground_truth": wanted, "dataset": "ifeval"} for prompt in PROMPTS[:50]]
     rows += [{"prompt": prompt, "ground_truth": "7", "dataset": "gsm8k", "split": "test"} for prompt in PROMPTS[50:55]]
     rows += [row | {"prompt": f"a {row['prompt']}", "split": "test"} for row in rows[:6]]
-    project.task("mixed", rows).edit(
-        train={"steps": 40, "save_every": 40}, eval={"every": 40, "test_prompts": None}
-    ).run()
+    # With fewer prompts and a higher rate, training is so unsteady that a CPU's rounding decides where it ends.
+    train = {"steps": 25, "save_every": 25, "prompts_per_step": 6, "learning_rate": 3e-3}
+    project.task("mixed", rows).edit(train=train, eval={"every": 25, "test_prompts": None}).run()
     by_source = "SELECT value, prompts FROM test_metrics WHERE metric = ? ORDER BY step"
     (before, count), (after, _) = project.sql(by_source, "accuracy/ifeval")
     assert after > before + 0.3
