@@ -15,10 +15,11 @@ def _is_faster() -> bool:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """The faster product of float32 matrices on this CPU. It has no gradient."""
-    return _linear(x, weight, None) if _is_faster() and len(x) >= _FEWEST_ROWS else x @ weight.T
+    return onednn_linear(x, weight, None) if _is_faster() and len(x) >= _FEWEST_ROWS else x @ weight.T
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """oneDNN's product, with a weight that is plain or already laid out for it. It has no gradient."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return product
 
@@ -27,11 +28,11 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
-        return _linear(x, weight, bias)
+        return onednn_linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return _linear(gradients[0], ctx.weight.T, None), None, None
+        return onednn_linear(gradients[0], ctx.weight.T, None), None, None
 
 
 class _FrozenLinear(torch.nn.Linear):

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from grpoflow.models.onednn import onednn_linear
+
 Projection = Callable[[Tensor], Tensor]
 
 
@@ -49,7 +51,7 @@ def _onednn(weights: Sequence[Tensor], layers: Sequence[Any]) -> Projection:
     """One product, on a copy of the weights that is laid out for oneDNN."""
     weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat(list(weights)), 16)
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).to(weight.dtype)
-    return lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return lambda x: onednn_linear(x, weight, bias)
 
 
 def _merged(*layers: Any) -> Projection:
